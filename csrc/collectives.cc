@@ -1,0 +1,142 @@
+#include "collectives.h"
+
+namespace roundel {
+namespace {
+
+// Below this many bytes read from peers, a round saved is worth every rank doing all the sums.
+constexpr size_t kOneRoundBytes = 32 * 1024;
+
+uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+// How many of `total` elements lie in [start, start + limit).
+uint64_t clip(uint64_t total, uint64_t start, uint64_t limit) {
+  return start < total ? smaller(total - start, limit) : 0;
+}
+
+uint64_t largest(const uint64_t* counts, size_t length) {
+  uint64_t most = 0;
+  for (size_t i = 0; i < length; ++i) most = counts[i] > most ? counts[i] : most;
+  return most;
+}
+
+// A slot that carries something for every rank is cut into lanes, on cache lines if they fit.
+size_t lane_bytes(const Segment& segment) {
+  size_t bytes = segment.slot_bytes / segment.size;
+  return bytes - bytes % (bytes >= 64 ? 64 : 16);
+}
+
+// Fold this rank's `source` elements [start, start + count) with what every peer left at
+// `offset` in its slot. `target` is walked from `target_start`.
+void fold_inboxes(const Segment& segment, const Recipe& recipe, const Spans& source, uint64_t start,
+                  uint64_t count, size_t offset, const Spans& target, uint64_t target_start,
+                  char* mirror) {
+  const char* in[kMaxRanks];
+  source.walk(start, count, [&](char* own, uint64_t done, uint64_t run) {
+    for (int peer = 0; peer < segment.size; ++peer) {
+      in[peer] = peer == segment.rank ? own : segment.inbox(peer) + offset + done * source.width;
+    }
+    char* copy = mirror ? mirror + done * target.width : nullptr;
+    // The run is contiguous in `target` too, so this visits once.
+    target.walk(target_start + done, run, [&](char* out, uint64_t, uint64_t) {
+      reduce(recipe, {out, copy, in, nullptr, segment.size}, run);
+    });
+  });
+}
+
+}  // namespace
+
+// A chunk is cut into one piece for each rank. In each round a rank's slot carries the pieces
+// of the next chunk that its peers will reduce and, in its own lane, its piece of the previous
+// chunk, reduced. So n chunks take n + 1 rounds.
+Status allreduce(Segment& segment, const Recipe& recipe, const Spans& source, const Spans& target,
+                 const Signature* signature) {
+  const int rank = segment.rank, size = segment.size;
+  const uint64_t total = source.total();
+
+  if (total * source.width <= smaller(segment.slot_bytes, kOneRoundBytes / (size > 1 ? size - 1 : 1))) {
+    source.read(0, total, segment.outbox());
+    Status status = segment.meet(signature);
+    if (status == Status::Ok) fold_inboxes(segment, recipe, source, 0, total, 0, target, 0, nullptr);
+    return status;
+  }
+
+  const size_t lane = lane_bytes(segment);
+  const size_t width = source.width > target.width ? source.width : target.width;
+  const uint64_t piece = smaller(lane / width, ((total + size - 1) / size + 63) / 64 * 64);
+  const uint64_t chunk = piece * size;
+  for (uint64_t start = 0; start < total + chunk; start += chunk) {
+    for (int peer = 0; peer < size; ++peer) {
+      uint64_t at = start + peer * piece;
+      if (peer != rank) source.read(at, clip(total, at, piece), segment.outbox() + peer * lane);
+    }
+    if (Status status = segment.meet(start ? nullptr : signature); status != Status::Ok) return status;
+    for (int peer = 0; start && peer < size; ++peer) {
+      uint64_t at = start - chunk + peer * piece;
+      if (peer != rank) target.write(at, clip(total, at, piece), segment.inbox(peer) + peer * lane);
+    }
+    uint64_t at = start + rank * piece;
+    fold_inboxes(segment, recipe, source, at, clip(total, at, piece), rank * lane, target, at,
+                 segment.outbox() + rank * lane);
+  }
+  return Status::Ok;
+}
+
+Status reducescatter(Segment& segment, const Recipe& recipe, const Spans& source, uint64_t start,
+                     const uint64_t* counts, char* target) {
+  const int rank = segment.rank;
+  const size_t lane = lane_bytes(segment);
+  const uint64_t piece = lane / source.width, most = largest(counts, segment.size);
+  const Span whole{target, counts[rank]};
+  for (uint64_t done = 0; done < most; done += piece) {
+    uint64_t at = start + done, own = 0;
+    for (int peer = 0; peer < segment.size; at += counts[peer++]) {
+      if (peer == rank) own = at;
+      else source.read(at, clip(counts[peer], done, piece), segment.outbox() + peer * lane);
+    }
+    if (Status status = segment.meet(); status != Status::Ok) return status;
+    fold_inboxes(segment, recipe, source, own, clip(counts[rank], done, piece), rank * lane,
+                 {&whole, 1, size_of(recipe.out)}, done, nullptr);
+  }
+  return Status::Ok;
+}
+
+Status allgather(Segment& segment, const char* source, const uint64_t* counts, const Spans& target,
+                 uint64_t start) {
+  const int rank = segment.rank;
+  const uint64_t piece = segment.slot_bytes / target.width, most = largest(counts, segment.size);
+  uint64_t own = start;
+  for (int peer = 0; peer < rank; ++peer) own += counts[peer];
+  for (uint64_t done = 0; done < most; done += piece) {
+    uint64_t count = clip(counts[rank], done, piece);
+    if (!source) target.read(own + done, count, segment.outbox());
+    else if (count) memcpy(segment.outbox(), source + done * target.width, count * target.width);
+    if (Status status = segment.meet(); status != Status::Ok) return status;
+    uint64_t at = start + done;
+    for (int peer = 0; peer < segment.size; at += counts[peer++]) {
+      if (source || peer != rank) target.write(at, clip(counts[peer], done, piece), segment.inbox(peer));
+    }
+  }
+  return Status::Ok;
+}
+
+Status alltoall(Segment& segment, const char* source, const uint64_t* bytes, char* target) {
+  const int rank = segment.rank, size = segment.size;
+  const size_t lane = lane_bytes(segment);
+  const uint64_t most = largest(bytes, size_t(size) * size);
+  for (uint64_t done = 0; done < most; done += lane) {
+    uint64_t at = done;
+    for (int peer = 0; peer < size; at += bytes[rank * size + peer++]) {
+      uint64_t count = clip(bytes[rank * size + peer], done, lane);
+      if (count) memcpy(segment.outbox() + peer * lane, source + at, count);
+    }
+    if (Status status = segment.meet(); status != Status::Ok) return status;
+    at = done;
+    for (int peer = 0; peer < size; at += bytes[peer++ * size + rank]) {
+      uint64_t count = clip(bytes[peer * size + rank], done, lane);
+      if (count) memcpy(target + at, segment.inbox(peer) + rank * lane, count);
+    }
+  }
+  return Status::Ok;
+}
+
+}  // namespace roundel

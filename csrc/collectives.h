@@ -1,0 +1,28 @@
+// Collectives that stream through a segment's slots. Counts are in elements, inputs are folded
+// in rank order, and every rank passes the same counts.
+#pragma once
+
+#include "reduce.h"
+#include "segment.h"
+#include "spans.h"
+
+namespace roundel {
+
+// `source` and `target` have the same cuts. A signature is compared in the first round, beside
+// the first data; after Status::Differ nothing has been written.
+Status allreduce(Segment& segment, const Recipe& recipe, const Spans& source, const Spans& target,
+                 const Signature* signature);
+
+// Cut `source`, from `start` on, into counts[0], counts[1], ...; each rank gets its cut reduced.
+Status reducescatter(Segment& segment, const Recipe& recipe, const Spans& source, uint64_t start,
+                     const uint64_t* counts, char* target);
+
+// Write the counts[r] elements of each rank r's `source` to `target`, in turn from `start` on.
+// With no `source`, a rank's own part is already in its place in `target`.
+Status allgather(Segment& segment, const char* source, const uint64_t* counts, const Spans& target,
+                 uint64_t start);
+
+// Rank a sends bytes[a * size + b] bytes to rank b; both buffers are in rank order.
+Status alltoall(Segment& segment, const char* source, const uint64_t* bytes, char* target);
+
+}  // namespace roundel

@@ -1,0 +1,168 @@
+// The vector loop. reduce.cc includes this once for each instruction set, in a namespace of its
+// own, with VECTOR_BYTES set to the width of a register.
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N>
+using Vector = typename VectorOf<T, N>::type;
+
+constexpr int kFloats = VECTOR_BYTES / 4;
+using Floats = Vector<float, kFloats>;
+using Words = Vector<uint32_t, kFloats>;
+using Shorts = Vector<uint16_t, kFloats>;
+
+// A codec turns the `Stored` form of one vector into the `Wide` form that arithmetic uses.
+template <class T, int N>
+struct Plain {
+  using Scalar = T;
+  using Stored = Vector<T, N>;
+  using Wide = Stored;
+  static INLINE Wide widen(Stored x) { return x; }
+  static INLINE Stored narrow(Wide x) { return x; }
+};
+
+struct BFloat16 {
+  using Scalar = float;
+  using Stored = Shorts;
+  using Wide = Floats;
+#if VECTOR_BYTES == 64
+  static INLINE Words extend(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+#elif VECTOR_BYTES == 32
+  static INLINE Words extend(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+#else
+  static INLINE Words extend(Shorts x) { return __builtin_convertvector(x, Words); }
+#endif
+  static INLINE Wide widen(Stored x) { return (Floats)(extend(x) << 16); }
+  static INLINE Stored narrow(Wide x) {
+    Words bits = (Words)x;
+    Words nearest_even = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+    return __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7fc0u, Shorts);
+  }
+};
+
+struct Float16 {
+  using Scalar = float;
+  using Stored = Shorts;
+  using Wide = Floats;
+#if VECTOR_BYTES == 64
+  static INLINE Wide widen(Stored x) { return (Floats)_mm512_cvtph_ps((__m256i)x); }
+  static INLINE Stored narrow(Wide x) { return (Shorts)_mm512_cvtps_ph((__m512)x, 0); }
+#elif VECTOR_BYTES == 32
+  static INLINE Wide widen(Stored x) { return (Floats)_mm256_cvtph_ps((__m128i)x); }
+  static INLINE Stored narrow(Wide x) { return (Shorts)_mm256_cvtps_ph((__m256)x, 0); }
+#else
+  static constexpr uint32_t kRebias = (127u - 15u) << 23;
+
+  static INLINE Wide widen(Stored x) {
+    Words half = __builtin_convertvector(x, Words);
+    Words size = half & 0x7fffu;
+    Words normal = (size << 13) + kRebias;
+    Words tiny = (Words)(__builtin_convertvector((Vector<int32_t, kFloats>)size, Floats) * 0x1p-24f);
+    Words bits = size < 0x400u ? tiny : size >= 0x7c00u ? normal + kRebias : normal;
+    return (Floats)(bits | (half & 0x8000u) << 16);
+  }
+  static INLINE Stored narrow(Wide x) {
+    Words size = (Words)x & 0x7fffffffu;
+    Words normal = (size - kRebias + 0xfffu + ((size >> 13) & 1u)) >> 13;
+    // One half has a unit in the last place of 2^-24, so adding it rounds as a subnormal does.
+    Words tiny = (Words)((Floats)size + 0.5f) - 0x3f000000u;
+    Words huge = size > 0x7f800000u ? Words{} + 0x7e00u : Words{} + 0x7c00u;
+    Words bits = size < 0x38800000u ? tiny : size >= 0x47800000u ? huge : normal;
+    return __builtin_convertvector(bits | ((Words)x >> 16 & 0x8000u), Shorts);
+  }
+#endif
+};
+
+template <class In, class Out>
+struct Fold {
+  using Scalar = std::conditional_t<(sizeof(typename In::Scalar) > sizeof(typename Out::Scalar)),
+                                    typename In::Scalar, typename Out::Scalar>;
+  static constexpr size_t kLanes = sizeof(typename In::Wide) / sizeof(typename In::Scalar);
+  static constexpr size_t kInBytes = sizeof(typename In::Stored) / kLanes;
+  static constexpr size_t kOutBytes = sizeof(typename Out::Stored) / kLanes;
+  static constexpr bool kScales = std::is_floating_point_v<Scalar>;
+  using Sum = Vector<Scalar, kLanes>;
+
+  // Fold `Unroll` vectors of `lanes` elements each, starting at element `at`.
+  template <int Unroll>
+  static INLINE void block(const Recipe& r, const Operands& o, size_t at, size_t lanes) {
+    Sum total[Unroll];
+    for (int k = 0; k < o.inputs; ++k) {
+      Sum x[Unroll];
+      UNROLL for (int u = 0; u < Unroll; ++u) {
+        typename In::Stored stored{};
+        memcpy(&stored, o.in[k] + (at + u * kLanes) * kInBytes, lanes * kInBytes);
+        x[u] = __builtin_convertvector(In::widen(stored), Sum);
+      }
+      if constexpr (kScales) {
+        if (o.weights || r.prescale != 1) {
+          auto weight = Scalar(o.weights ? o.weights[k] * r.prescale : r.prescale);
+          UNROLL for (int u = 0; u < Unroll; ++u) x[u] *= weight;
+        }
+      }
+      // Min and Max let a NaN through, as torch.minimum does.
+      UNROLL for (int u = 0; u < Unroll; ++u) {
+        if (k == 0) total[u] = x[u];
+        else if (r.op == Op::Sum) total[u] += x[u];
+        else if (r.op == Op::Product) total[u] *= x[u];
+        else if (r.op == Op::Min) total[u] = x[u] == x[u] ? (x[u] < total[u] ? x[u] : total[u]) : x[u];
+        else total[u] = x[u] == x[u] ? (x[u] > total[u] ? x[u] : total[u]) : x[u];
+      }
+    }
+    if constexpr (kScales) {
+      if (r.divisor != 1) UNROLL for (int u = 0; u < Unroll; ++u) total[u] /= Scalar(r.divisor);
+      if (r.postscale != 1) UNROLL for (int u = 0; u < Unroll; ++u) total[u] *= Scalar(r.postscale);
+    }
+    UNROLL for (int u = 0; u < Unroll; ++u) {
+      auto stored = Out::narrow(__builtin_convertvector(total[u], typename Out::Wide));
+      size_t offset = (at + u * kLanes) * kOutBytes;
+      memcpy(o.out + offset, &stored, lanes * kOutBytes);
+      if (o.mirror) memcpy(o.mirror + offset, &stored, lanes * kOutBytes);
+    }
+  }
+
+  // By value: the stores may alias anything, and would force both to be read again.
+  static void run(const Recipe r, const Operands o, size_t count) {
+    size_t at = 0;
+    for (; at + 4 * kLanes <= count; at += 4 * kLanes) block<4>(r, o, at, kLanes);
+    for (; at < count; at += kLanes) block<1>(r, o, at, count - at < kLanes ? count - at : kLanes);
+  }
+};
+
+template <class T>
+void fold_same(const Recipe& r, const Operands& o, size_t count) {
+  using Codec = Plain<T, VECTOR_BYTES / sizeof(T)>;
+  Fold<Codec, Codec>::run(r, o, count);
+}
+
+template <class In>
+void fold_from(const Recipe& r, const Operands& o, size_t count) {
+  switch (r.out) {
+    case Dtype::F16: return Fold<In, Float16>::run(r, o, count);
+    case Dtype::BF16: return Fold<In, BFloat16>::run(r, o, count);
+    case Dtype::F32: return Fold<In, Plain<float, kFloats>>::run(r, o, count);
+    default: return Fold<In, Plain<double, kFloats>>::run(r, o, count);
+  }
+}
+
+// Real floating types with any scaling, and integers with none.
+void fold(const Recipe& r, const Operands& o, size_t count) {
+  switch (r.in) {
+    case Dtype::U8: return fold_same<uint8_t>(r, o, count);
+    case Dtype::I8: return fold_same<int8_t>(r, o, count);
+    case Dtype::U16: return fold_same<uint16_t>(r, o, count);
+    case Dtype::I16: return fold_same<int16_t>(r, o, count);
+    case Dtype::U32: return fold_same<uint32_t>(r, o, count);
+    case Dtype::I32: return fold_same<int32_t>(r, o, count);
+    case Dtype::U64: return fold_same<uint64_t>(r, o, count);
+    case Dtype::I64: return fold_same<int64_t>(r, o, count);
+    case Dtype::F16: return fold_from<Float16>(r, o, count);
+    case Dtype::BF16: return fold_from<BFloat16>(r, o, count);
+    case Dtype::F32: return fold_from<Plain<float, kFloats>>(r, o, count);
+    default:
+      if (r.out == Dtype::F64) return fold_same<double>(r, o, count);
+      return fold_from<Plain<double, kFloats>>(r, o, count);
+  }
+}

@@ -1,0 +1,44 @@
+// Element-wise reduction of several buffers into one, with scaling and casts in the same pass.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace roundel {
+
+// The codes are shared with roundel/_kernels/native.py.
+enum class Dtype : int32_t {
+  Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, BF16, F32, F64, C64, C128, Count
+};
+enum class Op : int32_t { Sum, Min, Max, Product, Count };
+
+// out = op(prescale * in[0], prescale * in[1], ...) / divisor * postscale, folded left to right.
+// Only floating types may differ between `in` and `out`; half types are folded in float32.
+struct Recipe {
+  Dtype in;
+  Dtype out;
+  Op op;
+  int32_t divisor;
+  double prescale;
+  double postscale;
+};
+
+struct Operands {
+  char* out;              // May be one of the inputs, but may not overlap one otherwise.
+  char* mirror;           // A second copy of the result, or null.
+  const char* const* in;  // `inputs` buffers; none needs any alignment.
+  const double* weights;  // One more factor for each floating input, or null.
+  int inputs;
+};
+
+size_t size_of(Dtype dtype);
+bool is_valid(const Recipe& recipe);
+void reduce(const Recipe& recipe, const Operands& operands, size_t count);
+
+// Every instruction set gives the same bits. `isa_name(i)` lists those that this processor
+// runs, best first, and is null past the last one.
+const char* isa_name(int index);
+const char* current_isa();
+bool use_isa(const char* name);
+
+}  // namespace roundel

@@ -1,0 +1,1 @@
+"""Arithmetic on flat buffers: the native CPU core, Triton kernels, and their PyTorch twins."""

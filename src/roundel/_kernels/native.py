@@ -1,0 +1,52 @@
+"""Loads the native core, and packs arguments for it."""
+
+import struct
+from array import array
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from roundel._kernels.fold import Reduction
+
+_INTERFACE = 1
+
+missing: str | None = None
+"""Why the core cannot be used, or None if it can."""
+
+try:
+    from roundel._kernels import _core as core
+
+    if core.INTERFACE != _INTERFACE:
+        missing = "the native core was built from other sources; install Roundel again"
+except ImportError:
+    missing = "the native core was not built; install Roundel again on Linux with a C++ compiler"
+
+# In the order of the enums in csrc/reduce.h.
+_NAMES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64"
+_NAMES += " float16 bfloat16 float32 float64 complex64 complex128"
+DTYPES = {getattr(torch, name): code for code, name in enumerate(_NAMES.split())}
+_OPS = {"sum": 0, "min": 1, "max": 2, "product": 3}
+_RECIPE = struct.Struct("iiiidd")
+
+
+def recipe(how: "Reduction", source: torch.dtype, target: torch.dtype) -> bytes:
+    return _RECIPE.pack(
+        DTYPES[source], DTYPES[target], _OPS[how.op], how.divisor, how.prescale, how.postscale
+    )
+
+
+def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
+    """What `dtype` is reduced as: itself, unless it is an 8-bit float or complex32."""
+    return dtype if dtype in DTYPES else torch.complex64 if dtype.is_complex else torch.float32
+
+
+def words(values: Iterable[int]) -> bytes:
+    return array("Q", values).tobytes()
+
+
+def choose_isa(name: str) -> None:
+    """Use the named vector instructions, or with "auto" the best that the processor has."""
+    if not missing and not core.use_isa(core.isas()[0] if name == "auto" else name):
+        raise ValueError(f"ROUNDEL_ISA is {name!r}, but this processor has {core.isas()} only.")
