@@ -1,0 +1,54 @@
+"""What the engine asks of a transport.
+
+Ranks are positions in the group. Tensors are contiguous, and counts are in elements. Every rank
+makes the same calls in the same order, from one thread at a time. A call that cannot finish
+raises ConnectionError, after which the transport is of no further use.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from roundel._kernels.fold import Reduction
+
+
+class Transport(Protocol):
+    """Collectives on the tensors of one kind of device."""
+
+    def allreduce(self, sources: list[Tensor], targets: list[Tensor], how: Reduction) -> None:
+        """Reduce each source into its target, which may be the same tensor.
+
+        The sources share one dtype, and the targets one. An element's result must not depend
+        on which other tensors are in the list, because timing decides that.
+        """
+
+    def reducescatter(
+        self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
+    ) -> None:
+        """Cut `source` into `counts`; rank r gets the reduction of cut r."""
+
+    def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
+        """Join the counts[r] elements of each rank r in `target`."""
+
+    def broadcast(self, tensors: list[Tensor], root: int) -> None:
+        """Overwrite `tensors`, of any dtypes, with the root's."""
+
+    def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], target: Tensor) -> None:
+        """Rank a sends counts[a][b] elements to rank b; both tensors are in rank order."""
+
+    def abort(self) -> None:
+        """Make the call in progress, and later ones, raise. Safe from any thread."""
+
+
+class HostTransport(Transport, Protocol):
+    """A transport for CPU tensors, which also carries the engine's own messages."""
+
+    def agree(self, key: int, digest: int) -> bool:
+        """Wait for every rank, and say whether all gave the same two 64-bit words."""
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Every rank's message, in rank order."""
+
+    def set_eager(self, eager: bool) -> None:
+        """Say whether the program is waiting, in which case it is worth spinning."""

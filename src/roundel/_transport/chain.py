@@ -1,0 +1,53 @@
+"""A list of contiguous tensors, addressed as though it were one flat buffer."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from roundel._kernels import native
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The memory of a contiguous tensor, whatever strides its axes of length one carry."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def even_counts(total: int, parts: int) -> list[int]:
+    """Cut `total` as evenly as can be, the larger parts first."""
+    share, extra = divmod(total, parts)
+    return [share + 1] * extra + [share] * (parts - extra)
+
+
+class Chain:
+    """With `raw`, the elements are bytes and the tensors may differ in dtype."""
+
+    def __init__(self, tensors: Sequence[Tensor], *, raw: bool = False) -> None:
+        self._tensors = tensors
+        self._raw = raw
+        self._ends = list(accumulate([t.nbytes if raw else t.numel() for t in tensors]))
+        self.dtype = torch.uint8 if raw else tensors[0].dtype
+        self.length = self._ends[-1]
+
+    @cached_property
+    def spans(self) -> bytes:
+        """The chain as the native core reads it."""
+        pairs = [0] * (2 * len(self._ends))
+        pairs[0::2] = [tensor.data_ptr() for tensor in self._tensors]
+        pairs[1::2] = self._ends
+        return native.words(pairs)
+
+    def beside(self, start: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pair each piece of the chain from `start` on with the same stretch of `flat`."""
+        index = bisect_right(self._ends, start)
+        at, stop = start, start + flat.numel()
+        while at < stop:
+            first, end = self._ends[index - 1] if index else 0, min(self._ends[index], stop)
+            if end > at:
+                tensor = self._tensors[index]
+                whole = as_bytes(tensor) if self._raw else tensor.view(-1)
+                yield whole[at - first : end - first], flat[at - start : end - start]
+            at, index = end, index + 1
