@@ -1,0 +1,364 @@
+"""The queue of one group, and the threads that drive it.
+
+There is no timer. One thread at a time is the driver and plays rounds: a thread that waits, if
+there is one, and otherwise a background thread that sleeps while nothing is pending.
+"""
+
+import threading
+import time
+from collections.abc import Sequence
+from threading import get_ident
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from roundel._engine.execute import Executor
+from roundel._engine.fault import Fault
+from roundel._engine.request import (
+    FIRST_UNNAMED_KEY,
+    JOIN_KEY,
+    LEAVE_KEY,
+    Request,
+    Spec,
+    label_of,
+)
+from roundel._engine.rounds import Rounds
+from roundel._errors import RoundelError
+from roundel._transport.shared import SharedMemory
+
+_LONGEST_PAUSE = 0.02
+
+
+class Monitor(Protocol):
+    """What an engine needs from the watchdog."""
+
+    submitters: dict[int, int]  # The system's id of each thread that has ever submitted.
+
+    def explain(self, engine: "Engine", error: BaseException) -> Fault:
+        """Find out why a round raised `error`, and see that the other ranks learn it too."""
+
+
+class Shortcut(NamedTuple):
+    """A blocking allreduce of one CPU tensor, ready for the native core."""
+
+    spec: Spec
+    name: str | None
+    key: int  # Zero if unnamed.
+    digest: int
+    recipe: bytes
+    elements: int
+
+
+class Activity(NamedTuple):
+    """An engine at one instant, for the watchdog."""
+
+    settled: int  # Operations decided so far; it passes through the same values on every rank.
+    pending: dict[int, str]  # The label of each unfinished operation, by key, oldest first.
+    waiting: dict[int, int]  # The key that each blocked thread waits for.
+
+
+class Engine:
+    def __init__(
+        self, number: int, ranks: Sequence[int], position: int, executor: Executor, monitor: Monitor
+    ) -> None:
+        self.number = number
+        self.ranks = tuple(ranks)
+        self.size = len(ranks)
+        self.position = position
+        self.executor = executor
+        self.fault: Fault | None = None
+        self.rounds_played = 0
+        host = executor.host
+        self.segment = host.segment if isinstance(host, SharedMemory) else None
+
+        self._monitor = monitor
+        self._submitters = monitor.submitters
+        self._rounds = Rounds(ranks, position, executor)
+        self._lock = threading.Lock()  # Guards all that follows.
+        self._changed = threading.Condition(self._lock)  # Waiting threads sleep here, ...
+        self._needed = threading.Condition(self._lock)  # ... and the background thread here.
+        self._background: threading.Thread | None = None
+        self._driver: int | None = None
+        self._waiters: dict[int, Request] = {}
+        self._fresh: list[Request] = []  # Not yet announced.
+        self._pending: dict[int, Request] = {}  # Not yet finished.
+        self._unseen: dict[int, Request] = {}  # Named, and not yet seen to finish by the caller.
+        self._shortcut: tuple[Shortcut, int] | None = None  # In progress, with its key.
+        self._next_key = FIRST_UNNAMED_KEY
+        self._settled = 0
+        self._running = False
+        self._quiet_since: float | None = None
+
+    def allreduce_now(
+        self, shortcut: Shortcut, source: Tensor, target: Tensor, source_at: int, target_at: int
+    ) -> bool:
+        """Compare signatures and move the data in the same round trip, on this thread.
+
+        Returns False, having done nothing, if something else is in flight.
+        """
+        spec, name, key, digest, recipe, count = shortcut
+        thread = get_ident()
+        with self._lock:
+            segment = self.segment
+            if self._driver or self._pending or self._unseen or segment is None:
+                return False
+            if not key:
+                key = self._next_key
+                self._next_key += 1
+            self._driver, self._shortcut = thread, (shortcut, key)
+        if thread not in self._submitters:
+            self._submitters[thread] = threading.get_native_id()
+        request = None
+        try:
+            if segment.agree_and_allreduce(key, digest, recipe, count, source_at, target_at):
+                self.rounds_played += 1
+                return True
+            request = Request(spec, name, [source.data], [target.data])
+            request.key = key
+            with self._lock:
+                self._pending[key], self._shortcut = request, None
+                self._waiters[thread] = request
+            self._run(*self._rounds.play([request], compared=True))
+        except BaseException as error:
+            fault = self._break(error)
+            if not isinstance(error, ConnectionError):
+                raise
+            raise fault.error(label_of(spec.kind, name, key)) from None
+        finally:
+            with self._lock:
+                self._settled += request is None
+                self._driver = self._shortcut = None
+                if request or self._pending or self.fault:
+                    self._waiters.pop(thread, None)
+                    self._hand_over()
+        self.wait(request)
+        return True
+
+    def submit(self, request: Request, *, background: bool = True) -> None:
+        """Queue `request`. Without `background`, the caller must go on to `wait`."""
+        self._submitters[get_ident()] = threading.get_native_id()
+        with self._lock:
+            if self.fault:
+                raise self.fault.error(request.label)
+            key = request.key
+            if not key:
+                key = request.key = self._next_key
+                self._next_key += 1
+            elif (
+                key in self._unseen
+                or key in self._pending
+                or (self._shortcut and self._shortcut[1] == key)
+            ):
+                raise ValueError(
+                    f"{request.label} is still in flight on this rank. Wait for it before using "
+                    "its name again, or give this operation another name."
+                )
+            elif background:
+                self._unseen[key] = request
+            self._fresh.append(request)
+            self._pending[key] = request
+            if self._quiet_since is not None:
+                self._changed.notify_all()
+            if background and not self._driver:
+                self._wake_background()
+
+    def call(self, request: Request) -> None:
+        """Submit and wait."""
+        self.submit(request, background=False)
+        self.wait(request, blocking_call=True)
+
+    def poll(self, request: Request) -> bool:
+        if not request.done:
+            return False
+        with self._lock:
+            if self._unseen.get(request.key) is request:
+                del self._unseen[request.key]
+        return True
+
+    def wait(self, request: Request, *, blocking_call: bool = False) -> None:
+        """Return when `request` is done, driving the group meanwhile, or raise its error."""
+        if not request.done:
+            self._await(request)
+        self.poll(request)
+        if blocking_call and self._unseen:  # The caller may take earlier operations as done.
+            with self._lock:
+                self._unseen = {key: r for key, r in self._unseen.items() if not r.done}
+        if request.error:
+            raise request.error
+
+    def _await(self, request: Request) -> None:
+        thread = get_ident()
+        if thread == self._driver or thread in self._waiters:
+            raise RoundelError(
+                f"{request.label} was called from a signal handler or a finalizer that "
+                "interrupted another collective. Set a flag there, and act on it in the loop."
+            )
+        try:
+            with self._lock:
+                self._waiters[thread] = request
+                self.executor.host.set_eager(True)
+                while self._driver and not request.done:
+                    self._changed.wait()
+                if request.done:
+                    return
+                self._driver = thread
+            while not request.done:
+                self._play()
+        finally:
+            with self._lock:
+                self._waiters.pop(thread, None)
+                if self._driver == thread:
+                    self._driver = None
+                self._hand_over()
+
+    def _hand_over(self) -> None:
+        """With the lock held: if there is no driver, find the next."""
+        if self._driver:
+            return
+        if self.fault:
+            self._fail_all(self.fault)
+        self._changed.notify_all()
+        if self._pending and not self._waiters:
+            self._wake_background()
+
+    def _wake_background(self) -> None:
+        if self._background is None:
+            self._background = threading.Thread(target=self._serve, name="roundel", daemon=True)
+            self._background.start()
+        self._needed.notify()
+
+    def _serve(self) -> None:
+        thread = get_ident()
+        while True:
+            with self._lock:
+                while not self.fault and (self._driver or self._waiters or not self._pending):
+                    self._needed.wait()
+                if self.fault:
+                    return
+                self._driver = thread
+                self.executor.host.set_eager(False)
+            try:
+                self._play()
+            finally:
+                with self._lock:
+                    self._driver = None
+                    self.executor.host.set_eager(True)
+                    self._hand_over()
+
+    def _play(self) -> None:
+        """As the driver, play one round."""
+        with self._lock:
+            if self._quiet_since is not None and not self._fresh and not self.fault:
+                # All ranks have operations pending, and none in common. Only a new one can
+                # help, and a peer's is seen only in a round, so look ever less often.
+                quiet = time.monotonic() - self._quiet_since
+                self._changed.wait(min(quiet / 8, _LONGEST_PAUSE))
+            if self.fault:
+                return self._fail_all(self.fault)
+            fresh, self._fresh = self._fresh, []
+        try:
+            self._run(*self._rounds.play(fresh))
+        except Exception as error:
+            self._break(error)
+        except BaseException as error:
+            self._break(error)
+            raise
+
+    def _run(self, decisions: int, settled: list[Request]) -> None:
+        self._quiet_since = None if decisions else self._quiet_since or time.monotonic()
+        self._running = bool(decisions)
+        if failed := [request for request in settled if request.error]:
+            self._finish(failed)
+        for batch in self.executor.batches([r for r in settled if not r.error]):
+            self.executor.run(batch)
+            self._finish(batch)
+        self._settled += decisions
+        self._running = False
+        self.rounds_played += 1
+
+    def _finish(self, requests: list[Request]) -> None:
+        with self._lock:
+            for request in requests:
+                request.done = True
+                if self._pending.get(request.key) is request:  # Else it stood in for this rank.
+                    del self._pending[request.key]
+                if request.key == JOIN_KEY:
+                    self._next_key = FIRST_UNNAMED_KEY
+            self._changed.notify_all()
+
+    def _break(self, error: BaseException) -> Fault:
+        """As the driver: a round was cut short, so the ranks are out of step for good."""
+        fault = self.fault or self._monitor.explain(self, error)
+        self.abort(fault)
+        with self._lock:
+            self._fail_all(
+                self.fault or fault, None if isinstance(error, ConnectionError) else error
+            )
+        return self.fault or fault
+
+    def _fail_all(self, fault: Fault, cause: BaseException | None = None) -> None:
+        for request in self._pending.values():
+            request.error = fault.error(request.label)
+            request.error.__cause__ = cause
+            request.done = True
+        self._pending, self._fresh = {}, []
+        self._changed.notify_all()
+
+    def abort(self, fault: Fault) -> None:
+        """Fail everything pending and to come. Safe from any thread; the first fault stands."""
+        with self._lock:
+            if self.fault:
+                return
+            self.fault, self.segment = fault, None
+            self._needed.notify()
+            self._changed.notify_all()
+            # A driver may be writing to tensors, so it is left to fail them when it has stopped.
+            self._hand_over()
+        self.executor.abort()
+
+    def announce_leaving(self) -> list[Request]:
+        """Tell the peers that nothing more will come. Returns what is still to be waited for."""
+        with self._lock:
+            if self._pending:
+                leave = Request(Spec("leave"))
+                leave.key = LEAVE_KEY
+                self._fresh.append(leave)
+            return list(self._pending.values())
+
+    def close(self, fault: Fault) -> None:
+        """Stop the threads. `rounds_played` is final afterwards."""
+        with self._lock:
+            # A driver with nothing pending is at the very end of its round.
+            while self._driver not in (None, get_ident()) and not (self._pending or self._shortcut):
+                self._changed.wait(0.01)
+            if not self._driver and not self.fault:  # Peers may still be reading: abort nothing.
+                self.fault, self.segment = fault, None
+                self._needed.notify()
+                self._hand_over()
+        self.abort(fault)
+        if self._background and self._background is not threading.current_thread():
+            self._background.join()
+        with self._lock:
+            if not self._driver:
+                self.executor.close()
+
+    def disown(self, fault: Fault) -> None:
+        """In a forked child, where the lock may be held by a thread that no longer exists."""
+        self._lock = threading.Lock()
+        self._changed = self._needed = threading.Condition(self._lock)
+        self.fault, self.segment, self._driver, self._waiters = fault, None, None, {}
+        with self._lock:
+            self._fail_all(fault)
+
+    def activity(self) -> Activity:
+        """Nothing counts as pending while data is moving."""
+        with self._lock:
+            if self._running or self.fault:
+                return Activity(self._settled, {}, {})
+            pending = {key: request.label for key, request in self._pending.items()}
+            waiting = {thread: r.key for thread, r in self._waiters.items() if not r.done}
+            if self._shortcut and self._driver:
+                shortcut, key = self._shortcut
+                pending[key] = label_of(shortcut.spec.kind, shortcut.name, key)
+                waiting[self._driver] = key
+            return Activity(self._settled, pending, waiting)

@@ -1,0 +1,141 @@
+"""Runs operations that every rank has agreed on, fusing neighbours where it can."""
+
+import math
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel._engine.adasum import adasum
+from roundel._engine.request import Request
+from roundel._kernels.fold import Reduction
+from roundel._transport.base import HostTransport, Transport
+from roundel._transport.chain import even_counts
+from roundel._transport.shared import Solo
+
+
+def _allocate(like: Tensor, rows: int) -> Tensor:
+    with torch.inference_mode(False):  # The result may go on into autograd.
+        return like.new_empty((rows, *like.shape[1:]))
+
+
+def _row_length(tensor: Tensor) -> int:
+    return math.prod(tensor.shape[1:])
+
+
+class Executor:
+    def __init__(
+        self, ranks: Sequence[int], position: int, host: HostTransport, fusion_bytes: int
+    ) -> None:
+        self.host = host
+        self.devices = {"cpu": torch.device("cpu")}  # Where this rank keeps each kind of tensor.
+        self._ranks = ranks
+        self._position = position
+        self._fusion_bytes = fusion_bytes
+        self._transports: dict[str, Transport] = {"cpu": host}
+
+    def abort(self) -> None:
+        for transport in list(self._transports.values()):
+            transport.abort()
+
+    def close(self) -> None:
+        """Let go of segments and sockets now, whoever still holds a handle."""
+        self.host, self._transports = Solo(), {}
+
+    def batches(self, requests: list[Request]) -> Iterator[list[Request]]:
+        """Cut `requests` into runs that can share one pass through the transport."""
+        batch: list[Request] = []
+        likeness, room = None, 0
+        for request in requests:
+            spec = request.spec
+            own = None
+            if spec.kind in ("allreduce", "broadcast") and spec.op != "adasum":
+                own = (spec._replace(forms=(), labels=()), request.absent)
+            weight = sum(tensor.nbytes for tensor in request.outputs) if len(requests) > 1 else 0
+            if batch and (own is None or own != likeness or weight >= room):
+                yield batch
+                batch = []
+            if not batch:
+                likeness, room = own, self._fusion_bytes
+            batch.append(request)
+            room -= weight
+        if batch:
+            yield batch
+
+    def run(self, batch: list[Request]) -> None:
+        kind = batch[0].spec.kind
+        if kind not in ("barrier", "join"):  # Agreement was all that those needed.
+            run: Callable[[list[Request]], None] = getattr(self, f"_{kind}")
+            # The driver may be any thread, and the tensors may have been made in this mode.
+            with torch.inference_mode():
+                run(batch)
+
+    def _transport(self, device: str) -> Transport:
+        return self._transports[device]
+
+    def _reduction(self, request: Request) -> Reduction:
+        spec = request.spec
+        counted = len(self._ranks) - (len(request.absent) if spec.under_join == "active" else 0)
+        return Reduction.of(spec.op, counted, spec.prescale, spec.postscale)._replace(
+            wire=spec.wire
+        )
+
+    def _share(self, numbers: Sequence[int]) -> list[Sequence[int]]:
+        return [array("q", part) for part in self.host.exchange(array("q", numbers).tobytes())]
+
+    def _allreduce(self, batch: list[Request]) -> None:
+        how = self._reduction(batch[0])
+        kinds: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
+        for request in batch:
+            tensors = zip(request.spec.forms, request.inputs, request.outputs, strict=True)
+            for form, source, target in tensors:
+                sources, targets = kinds.setdefault(form[1:], ([], []))
+                sources.append(source)
+                targets.append(target)
+        for (_, device), (sources, targets) in kinds.items():
+            transport = self._transport(device)
+            if how.op == "adasum":
+                for source, target in zip(sources, targets, strict=True):
+                    adasum(transport, self._position, len(self._ranks), source, target, how)
+            else:
+                transport.allreduce(sources, targets, how)
+
+    def _broadcast(self, batch: list[Request]) -> None:
+        root = self._ranks.index(batch[0].spec.root)
+        kinds: dict[str, list[Tensor]] = {}
+        for request in batch:
+            for form, tensor in zip(request.spec.forms, request.outputs, strict=True):
+                kinds.setdefault(form[2], []).append(tensor)
+        for device, tensors in kinds.items():
+            self._transport(device).broadcast(tensors, root)
+
+    def _allgather(self, batch: list[Request]) -> None:
+        (request,) = batch
+        rows = list(zip(*self._share([len(tensor) for tensor in request.inputs]), strict=True))
+        outputs = []
+        for form, source, shares in zip(request.spec.forms, request.inputs, rows, strict=True):
+            outputs.append(_allocate(source, sum(shares)))
+            counts = [share * _row_length(source) for share in shares]
+            self._transport(form[2]).allgather(source, counts, outputs[-1])
+        request.outputs, request.answer = outputs, rows
+
+    def _reducescatter(self, batch: list[Request]) -> None:
+        (request,) = batch
+        how = self._reduction(request)
+        tensors = zip(request.spec.forms, request.inputs, request.outputs, strict=True)
+        for form, source, target in tensors:
+            shares = request.spec.rows or even_counts(len(source), len(self._ranks))
+            counts = [share * _row_length(source) for share in shares]
+            self._transport(form[2]).reducescatter(source, counts, target, how)
+
+    def _alltoall(self, batch: list[Request]) -> None:
+        (request,) = batch
+        (source,) = request.inputs
+        rows = self._share(request.splits)
+        request.answer = [sent[self._position] for sent in rows]
+        target = _allocate(source, sum(request.answer))
+        counts = [[share * _row_length(source) for share in sent] for sent in rows]
+        self._transport(request.spec.forms[0][2]).alltoall(source, counts, target)
+        request.outputs = [target]

@@ -1,0 +1,138 @@
+"""The processes that met at a rendezvous, and the groups that they have formed."""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import weakref
+from collections.abc import Sequence
+
+from roundel._engine import mesh
+from roundel._engine.assembly import assemble
+from roundel._engine.engine import Engine
+from roundel._engine.execute import Executor
+from roundel._engine.fault import Fault
+from roundel._engine.meeting import Meeting, swap
+from roundel._engine.request import Request, Spec
+from roundel._engine.roster import Card, Roster, own_card
+from roundel._engine.watchdog import Watchdog
+from roundel._errors import PeerLostError, RoundelError
+from roundel._kernels import native
+from roundel._settings import Settings
+
+_SHUT_DOWN = Fault("closed", "this rank has called shutdown().")
+_FORKED = Fault(
+    "closed",
+    "this process is a child of a rank (a DataLoader worker, say) and takes no part in the job. "
+    "Make the call in the rank itself.",
+)
+_jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
+
+
+class Job:
+    """Made by all ranks of `meeting` together. `world` is the engine of the group of all."""
+
+    def __init__(self, meeting: Meeting, settings: Settings) -> None:
+        native.choose_isa(settings.isa)
+        self.meeting = meeting
+        self.settings = settings
+        self.rank, self.size = meeting.rank, meeting.size
+        self.closed = False
+        self._numbers = itertools.count()
+        self._mesh = mesh.Mesh()
+        try:
+            self.roster = self._introduce()
+        except BaseException:
+            self._mesh.close()
+            raise
+        self.watchdog = Watchdog(self.rank, self.roster, self._mesh, settings, meeting.endings)
+        _jobs.add(self)
+        try:
+            world = self.open_group(range(self.size))
+            assert world is not None
+            self.world = world
+        except BaseException as error:
+            self.close(f"failed in init() with {type(error).__name__}")
+            raise
+
+    def _introduce(self) -> Roster:
+        meeting, timeout = self.meeting, self.settings.start_timeout
+        if meeting.store is None or self.size == 1:
+            return Roster([own_card(meeting, self.settings, 0)])
+        workers = {} if meeting.worker else {rank: str(rank) for rank in range(self.size)}
+
+        def check(absent: list[int]) -> None:
+            for rank in absent:
+                if meeting.endings and rank in workers and meeting.endings.check([workers[rank]]):
+                    how = meeting.endings.get(workers[rank]).decode(errors="replace")
+                    raise PeerLostError(f"init() cannot complete: rank {rank} {how} before it.")
+
+        with mesh.listen(meeting.address, self.size) as listener:
+            card = own_card(meeting, self.settings, listener.getsockname()[1])
+            cards = swap(meeting.store, "card", self.rank, range(self.size), card, timeout, check)
+            roster = Roster([Card(*card) for card in cards])
+            workers = {rank: card.worker for rank, card in enumerate(roster.cards)}
+            self._mesh.connect(self.rank, roster, listener, timeout, check)
+        return roster
+
+    def open_group(self, ranks: Sequence[int]) -> Engine | None:
+        """Every rank makes the same calls in the same order, but only members wait or get one."""
+        number = next(self._numbers)
+        if self.rank not in ranks:
+            return None
+
+        def check() -> None:
+            if fault := self.watchdog.fault_for(number, ranks, 0):
+                raise fault.error("add_process_set()" if number else "init()")
+
+        position = ranks.index(self.rank)
+        host = assemble(self.meeting, self.roster, self.settings, number, ranks, check)
+        executor = Executor(ranks, position, host, self.settings.fusion_threshold)
+        engine = Engine(number, ranks, position, executor, self.watchdog)
+        self.watchdog.engines = self.watchdog.engines | {number: engine}
+        # After this nobody needs the store, which may live in a rank that is about to exit.
+        engine.call(Request(Spec("barrier"), "start"))
+        return engine
+
+    def close_group(self, engine: Engine) -> None:
+        """Called by every member, after which the group's operations are errors."""
+        engine.call(Request(Spec("barrier"), "end"))
+        self.watchdog.engines = {n: e for n, e in self.watchdog.engines.items() if e is not engine}
+        engine.close(Fault("closed", "its process set has been removed."))
+
+    def close(self, how: str | None = None) -> list[BaseException]:
+        """Leave the job, and return the errors of the queued operations that could not finish.
+
+        With `how`, the words that peers will use for this rank's end, nothing is waited for.
+        """
+        if self.closed:
+            return []
+        self.closed = True
+        engines = list(self.watchdog.engines.values())
+        queued = [] if how else [(e, r) for e in engines for r in e.announce_leaving()]
+        try:
+            for engine, request in queued:
+                with contextlib.suppress(RoundelError):
+                    engine.wait(request)
+        finally:
+            for engine in engines:
+                engine.close(_SHUT_DOWN)
+            self.watchdog.stop(how)
+        return [request.error for _, request in queued if request.error]
+
+    def _disown(self) -> None:
+        """In a forked child, which has none of the threads and must not speak for the rank."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Destructors would join the threads.
+        if not self.closed:
+            self.closed = True
+            self._mesh.close()  # Or peers would not notice the rank's death.
+            for engine in self.watchdog.engines.values():
+                engine.disown(_FORKED)
+
+
+def _after_fork() -> None:
+    for job in _jobs:
+        job._disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

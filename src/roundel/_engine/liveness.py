@@ -1,0 +1,80 @@
+"""Signs of life: sending this process's own, and learning how another one ended."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+from array import array
+from pathlib import Path
+
+import psutil
+
+from roundel._engine.mesh import Mesh
+from roundel._kernels import native
+
+
+class Pulse:
+    """Beats from a native thread, so that a call which holds the GIL is not taken for death.
+
+    After `patience` seconds without a `tick`, the peers are also sent Python's stacks. Without
+    the core, `tick` itself beats.
+    """
+
+    def __init__(self, mesh: Mesh, interval: float, patience: float) -> None:
+        self._mesh = mesh
+        self._native = None
+        if not native.missing:
+            self._signal = signal.SIGRTMIN + 7
+            sockets = array("i", [s.fileno() for s in mesh.sockets.values()]).tobytes()
+            beats = max(int(patience / interval), 2)
+            self._native = native.core.Heartbeat(
+                sockets, int(interval * 1000), beats, self._signal, _stack_file(self._signal)
+            )
+
+    def tick(self) -> None:
+        if self._native:
+            self._native.tick()
+        else:
+            self._mesh.send(None)
+
+    def stop(self) -> None:
+        if self._native:
+            self._native.stop()
+
+
+_stack_files: dict[int, int] = {}
+
+
+def _stack_file(number: int) -> int:
+    """The file to which signal `number` dumps this process's stacks."""
+    if (pid := os.getpid()) not in _stack_files:
+        _stack_files[pid] = os.memfd_create("stacks")
+        faulthandler.register(number, _stack_files[pid], all_threads=True)
+    return _stack_files[pid]
+
+
+def describe_exit(code: int) -> str:
+    """Words to follow "rank 3", for a return code as `subprocess` gives it."""
+    if code >= 0:
+        return f"exited with status {code}"
+    with contextlib.suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"was killed by signal {-code}"
+
+
+def local_ending(pid: int) -> str | None:
+    """How a process of this host ended, which can be read until its parent collects it."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        status = int(fields[49])
+        return describe_exit(os.waitstatus_to_exitcode(status)) if status else None
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def is_being_debugged(pid: int) -> bool:
+    """Whether a native debugger has stopped a process of this host, heartbeat and all."""
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False

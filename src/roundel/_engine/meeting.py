@@ -1,0 +1,82 @@
+"""Ranks that have found a common store, and the swapping of small JSON values through it."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from roundel._errors import StartupError, name_ranks
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Meeting:
+    rank: int
+    size: int
+    store: dist.Store | None = None  # Empty, and this job's alone. None for a rank on its own.
+    address: str = "127.0.0.1"  # Where this rank listens, and nowhere else.
+    # A launcher that outlives the ranks sets key str(worker) here to how that process ended, as
+    # words to follow "rank 3": "was killed by SIGKILL". `worker` is the rank unless given.
+    endings: dist.Store | None = None
+    worker: str | None = None
+    communicator: Any = None  # mpi4py's, with the same ranks, if data is to travel over MPI.
+
+
+def swap(
+    store: dist.Store,
+    topic: str,
+    rank: int,
+    members: Sequence[int],
+    value: Any,
+    timeout: float,
+    check: Callable[[list[int]], None],
+) -> list[Any]:
+    """Every member's `value`. During a long wait, `check(absent ranks)` may raise to end it."""
+    keys = [f"{topic}/{member}" for member in members]
+    began = checked = time.monotonic()
+    try:
+        store.set(f"{topic}/{rank}", json.dumps(value))
+        while not store.check(keys):
+            now = time.monotonic()
+            if now - checked > 0.1 + len(members) / 100 or now - began > timeout:
+                checked = now
+                absent = [m for m, key in zip(members, keys, strict=True) if not store.check([key])]
+                check(absent)
+                if absent and now - began > timeout:
+                    raise StartupError(
+                        f"{name_ranks(absent)} did not reach init() within {timeout:g} s.\n"
+                        "Look at the output from there. If start-up is only slow, raise "
+                        "--start-timeout or ROUNDEL_START_TIMEOUT."
+                    )
+            time.sleep(min(0.0002 + (now - began) / 8, 0.05))
+        return [json.loads(data) for data in store.multi_get(keys)]
+    except dist.DistError as error:
+        raise StartupError(f"The rendezvous store was lost: {str(error).splitlines()[0]}") from None
+
+
+def watched(work: Callable[[], T], check: Callable[[], None]) -> T:
+    """Run a call that cannot be interrupted, and abandon it if `check()` raises meanwhile."""
+    outcome: list[Any] = []
+
+    def attempt() -> None:
+        try:
+            outcome.extend((work(), None))
+        except Exception as error:
+            outcome.extend((None, error))
+
+    thread = threading.Thread(target=attempt, name="roundel-connect", daemon=True)
+    thread.start()
+    thread.join(0.05)
+    while thread.is_alive():
+        check()
+        thread.join(0.05)
+    result, error = outcome
+    if error:
+        raise error
+    value: T = result
+    return value

@@ -1,0 +1,63 @@
+"""Judges a standstill from what each rank reports: a deadlock, or only a stall.
+
+A rank reports when its operations have stopped moving, and withdraws the report when they move.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import TypedDict
+
+from roundel._engine.request import JOIN_KEY
+from roundel._errors import by_rank
+
+
+class GroupReport(TypedDict):
+    ranks: list[int]
+    settled: int
+    pending: list[int]
+
+
+class Report(TypedDict):
+    groups: dict[str, GroupReport]  # By number, for each group of this rank.
+    blocked: bool  # No thread is left that could submit.
+    waits: list[str]  # What each blocked thread waits for, and the user's line.
+
+
+def absentees(
+    reports: Mapping[int, Report], number: str, group: GroupReport, key: int
+) -> list[int]:
+    """The members of `group` that have neither submitted `key` nor joined, as far as is known."""
+
+    def present(rank: int) -> bool:
+        theirs = reports[rank]["groups"].get(number) if rank in reports else None
+        return theirs is not None and (key in theirs["pending"] or JOIN_KEY in theirs["pending"])
+
+    return [rank for rank in group["ranks"] if not present(rank)]
+
+
+def find_deadlock(reports: Mapping[int, Report], size: int, gone: Collection[int]) -> str | None:
+    """Describe the deadlock, if the reports prove one.
+
+    They were written at different times, but prove it all the same if the members of each group
+    had settled equally many operations: the first rank to move on would need an operation that
+    all members have submitted, and that would show in every one of their reports.
+    """
+    living = [rank for rank in range(size) if rank not in gone]
+    if not all(rank in reports and reports[rank]["blocked"] for rank in living):
+        return None
+    groups: dict[str, list[GroupReport]] = {}
+    for rank in living:
+        for number, group in reports[rank]["groups"].items():
+            groups.setdefault(number, []).append(group)
+    for number, views in groups.items():
+        if not (keys := {key for view in views for key in view["pending"]}):
+            continue
+        if len(views) < len(views[0]["ranks"]) or len({view["settled"] for view in views}) > 1:
+            return None
+        if not all(absentees(reports, number, views[0], key) for key in keys):
+            return None
+    waits = by_rank({rank: "; ".join(reports[rank]["waits"]) for rank in living})
+    return (
+        f"every rank waits, and no operation has all the ranks that it needs.\n{waits}\n"
+        "Make the same calls on every rank. If ranks have different numbers of batches, "
+        "call join() after the loop."
+    )
