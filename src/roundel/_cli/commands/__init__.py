@@ -1,0 +1,1 @@
+"""One module for each subcommand. Its `register(commands)` adds a parser and sets `run`."""

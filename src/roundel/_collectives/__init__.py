@@ -1,0 +1,1 @@
+"""The public verbs, their handles and gradients, compression and process sets."""

@@ -1,0 +1,51 @@
+"""The result of an operation that may still be running."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from roundel._engine.engine import Engine
+from roundel._engine.request import Request
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Handle(Generic[T]):
+    """What the `_async` calls return. Leave the operation's tensors alone until it is done."""
+
+    def __init__(
+        self, engine: Engine, request: Request, finish: Callable[[], T], blocking: bool = False
+    ) -> None:
+        self._engine = engine
+        self._request = request
+        self._finish: Callable[[], T] | None = finish
+        self._blocking = blocking  # The caller waits at once, and so drives the operation itself.
+        self._result: Any = None
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return self._engine.poll(self._request)
+
+    def wait(self) -> T:
+        """Return the result, or raise the operation's error. It can be called again."""
+        if finish := self._finish:
+            self._engine.wait(self._request, blocking_call=self._blocking)
+            self._result, self._finish = finish(), None
+        result: T = self._result
+        return result
+
+    def _then(self, convert: Callable[[T], U]) -> "Handle[U]":
+        """A handle to use instead of this one, whose result has been through `convert`."""
+        finish = self._finish
+        assert finish is not None
+        return Handle(self._engine, self._request, lambda: convert(finish()), self._blocking)
+
+
+def poll(handle: Handle[Any]) -> bool:
+    """Whether `synchronize(handle)` would return or raise at once."""
+    return handle.done()
+
+
+def synchronize(handle: Handle[T]) -> T:
+    """Wait for an `_async` call, and return its result."""
+    return handle.wait()
