@@ -1,0 +1,158 @@
+"""The names that horovod.torch, horovod.tensorflow and horovod.mxnet have in common.
+
+`__all__` lists them. `resolve_op` and `is_homogeneous` are here too, for the adapters.
+"""
+
+import importlib.util
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from roundel._collectives import lifecycle
+from roundel._collectives.compression import Compression
+from roundel._collectives.lifecycle import (
+    add_process_set,
+    cross_rank,
+    cross_size,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    remove_process_set,
+    shutdown,
+    size,
+)
+from roundel._collectives.ops import Op, ReduceOp
+from roundel._collectives.process_set import ProcessSet, global_process_set
+from roundel._engine import rendezvous
+from roundel._tracing import start_timeline, stop_timeline
+
+__all__ = [
+    "Adasum",
+    "Average",
+    "Compression",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "Sum",
+    "add_process_set",
+    "ccl_built",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "init",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "rank",
+    "remove_process_set",
+    "rocm_built",
+    "shutdown",
+    "size",
+    "start_timeline",
+    "stop_timeline",
+]
+
+Average, Sum, Adasum, Min, Max, Product = map(int, ReduceOp)
+
+
+def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
+    """Join the job that launched this process; without a launcher, start a job of one.
+
+    `comm`, a list of ranks or an mpi4py communicator, makes a job of those ranks alone.
+    Process sets can always be added later, so `process_sets="dynamic"` changes nothing.
+    """
+    if isinstance(process_sets, str):
+        if process_sets.lower() != "dynamic":
+            raise ValueError(
+                f'init: process_sets must be a list of ProcessSet or "dynamic", '
+                f"not {process_sets!r:.80}."
+            )
+        process_sets = None
+    if comm is None or (isinstance(comm, list | tuple) and not comm):
+        lifecycle.init(process_sets or ())
+    else:
+        lifecycle.start(lambda settings: rendezvous.meet_among(settings, comm), process_sets or ())
+
+
+def resolve_op(average: bool | None, op: Op | None) -> Op:
+    """The reduction that a call asks for, through `op` or through the older `average`."""
+    if average is None:
+        return Average if op is None else op
+    if op is not None:
+        raise ValueError(
+            f"Both average={average!r:.80} and op={op!r:.80} were given. Pass only op."
+        )
+    return Average if average else Sum
+
+
+def is_homogeneous() -> bool:
+    """Whether every host has the same number of ranks."""
+    return len(set(map(len, lifecycle.current_job("is_homogeneous()").roster.hosts))) == 1
+
+
+def mpi_built() -> bool:
+    """Whether mpi4py is installed."""
+    return importlib.util.find_spec("mpi4py") is not None
+
+
+def mpi_enabled() -> bool:
+    """Whether MPI started the ranks, so that a script can use mpi4py beside Horovod's calls."""
+    return mpi_built() and any(name in os.environ for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
+
+
+def mpi_threads_supported() -> bool:
+    """Whether several threads may call MPI at once. A ValueError unless `mpi_enabled()`."""
+    lifecycle.current_job("mpi_threads_supported()")
+    if not mpi_enabled():
+        raise ValueError(
+            "mpi_threads_supported(): MPI is not enabled. Install mpi4py, and start the job "
+            "with mpirun."
+        )
+    from mpi4py import MPI
+
+    return bool(MPI.Query_thread() == MPI.THREAD_MULTIPLE)
+
+
+def gloo_built() -> bool:
+    return dist.is_gloo_available()
+
+
+def gloo_enabled() -> bool:
+    return gloo_built() and not mpi_enabled()
+
+
+def nccl_built() -> int:
+    """NCCL's version as one number, such as 22703; 0 if PyTorch has no NCCL."""
+    if not dist.is_nccl_available():
+        return 0
+    major, minor, patch = torch.cuda.nccl.version()[:3]
+    return int(major * 10_000 + minor * 100 + patch)
+
+
+def cuda_built() -> bool:
+    return torch.version.cuda is not None
+
+
+def rocm_built() -> bool:
+    return torch.version.hip is not None
+
+
+def ddl_built() -> bool:
+    return False
+
+
+def ccl_built() -> bool:
+    return False
