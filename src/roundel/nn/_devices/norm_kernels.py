@@ -1,0 +1,69 @@
+"""The passes of batch normalization over one device's share of the batch.
+
+Statistics are float32, or float64 for float64 inputs. CUDA has a fused kernel for each pass.
+"""
+
+import torch
+from torch import Tensor
+
+
+def statistics_type(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def spread(channels: Tensor, x: Tensor) -> Tensor:
+    """A value for each channel, shaped to broadcast against `x`."""
+    return channels.view(-1, *[1] * (x.dim() - 2))
+
+
+def dense(x: Tensor) -> Tensor:
+    """`x` in a layout that the kernels take, which is its own if that is channels-last."""
+    return x if x.movedim(1, -1).is_contiguous() and x.dim() > 3 else x.contiguous()
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and biased variance. `x` is not empty."""
+    if x.is_cuda:
+        return torch.batch_norm_update_stats(x, None, None, 0.0)
+    # Some CPU kernels add up in float32, which loses a small spread about a large mean.
+    pivot = x[(0, slice(None), *[0] * (x.dim() - 2))].to(statistics_type(x))
+    mean, variance = torch.batch_norm_update_stats(x - spread(pivot, x), None, None, 0.0)
+    return pivot.double() + mean, variance
+
+
+def normalize(x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if not x.numel():
+        return torch.empty_like(x)
+    if x.is_cuda:
+        return torch.batch_norm_elemt(x, weight, bias, mean, invstd, 0.0)
+    centred = x - spread(mean, x)
+    return centred.mul_(spread(invstd * weight, x)).add_(spread(bias, x)).to(x.dtype)
+
+
+def gradient_sums(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor) -> Tensor:
+    """Two rows: the gradients of the bias and of the weight."""
+    if not x.numel():
+        return mean.new_zeros(2, len(mean))
+    if x.is_cuda:
+        sums = torch.batch_norm_backward_reduce(dy, x, mean, invstd, weight, False, True, True)
+    else:
+        sums = torch.ops.aten.native_batch_norm_backward(
+            dy, x, weight, None, None, mean, invstd, True, 0.0, [False, True, True]
+        )
+    return torch.stack([sums[-1], sums[-2]])
+
+
+def input_gradient(
+    dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor, averages: Tensor
+) -> Tensor:
+    """`averages` is `gradient_sums` over the whole batch, divided by its count."""
+    if not x.numel():
+        return torch.empty_like(x)
+    shift, tilt = averages
+    if x.is_cuda:
+        one = torch.ones(1, dtype=torch.int32, device=x.device)  # The true count may not fit.
+        return torch.batch_norm_backward_elemt(
+            dy, x, mean, invstd, weight, shift, tilt / invstd, one
+        )
+    dx = (x - spread(mean, x)).mul_(spread(-tilt * invstd, x)).sub_(spread(shift, x)).add_(dy)
+    return dx.mul_(spread(invstd * weight, x)).to(x.dtype)
