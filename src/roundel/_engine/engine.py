@@ -4,6 +4,7 @@ There is no timer. One thread at a time is the driver and plays rounds: a thread
 there is one, and otherwise a background thread that sleeps while nothing is pending.
 """
 
+import contextlib
 import threading
 import time
 from collections.abc import Sequence
@@ -23,16 +24,19 @@ from roundel._engine.request import (
     label_of,
 )
 from roundel._engine.rounds import Rounds
+from roundel._engine.tracer import Tracer
 from roundel._errors import RoundelError
 from roundel._transport.shared import SharedMemory
 
 _LONGEST_PAUSE = 0.02
+_UNTRACED = contextlib.nullcontext()
 
 
 class Monitor(Protocol):
     """What an engine needs from the watchdog."""
 
     submitters: dict[int, int]  # The system's id of each thread that has ever submitted.
+    tracer: Tracer
 
     def explain(self, engine: "Engine", error: BaseException) -> Fault:
         """Find out why a round raised `error`, and see that the other ranks learn it too."""
@@ -73,6 +77,7 @@ class Engine:
 
         self._monitor = monitor
         self._submitters = monitor.submitters
+        self._tracer = monitor.tracer
         self._rounds = Rounds(ranks, position, executor)
         self._lock = threading.Lock()  # Guards all that follows.
         self._changed = threading.Condition(self._lock)  # Waiting threads sleep here, ...
@@ -96,6 +101,8 @@ class Engine:
 
         Returns False, having done nothing, if something else is in flight.
         """
+        if self._tracer.active():
+            return False
         spec, name, key, digest, recipe, count = shortcut
         thread = get_ident()
         with self._lock:
@@ -155,6 +162,8 @@ class Engine:
                 )
             elif background:
                 self._unseen[key] = request
+            if self._tracer.active():
+                self._tracer.submitted(request)
             self._fresh.append(request)
             self._pending[key] = request
             if self._quiet_since is not None:
@@ -178,7 +187,8 @@ class Engine:
     def wait(self, request: Request, *, blocking_call: bool = False) -> None:
         """Return when `request` is done, driving the group meanwhile, or raise its error."""
         if not request.done:
-            self._await(request)
+            with self._tracer.waiting(request) if self._tracer.active() else _UNTRACED:
+                self._await(request)
         self.poll(request)
         if blocking_call and self._unseen:  # The caller may take earlier operations as done.
             with self._lock:
@@ -268,9 +278,14 @@ class Engine:
         self._quiet_since = None if decisions else self._quiet_since or time.monotonic()
         self._running = bool(decisions)
         if failed := [request for request in settled if request.error]:
+            self._tracer.forget(failed)
             self._finish(failed)
         for batch in self.executor.batches([r for r in settled if not r.error]):
-            self.executor.run(batch)
+            if self._tracer.active():
+                with self._tracer.running(batch, self.number, self.rounds_played):
+                    self.executor.run(batch)
+            else:
+                self.executor.run(batch)
             self._finish(batch)
         self._settled += decisions
         self._running = False

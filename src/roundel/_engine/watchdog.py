@@ -14,6 +14,8 @@ from roundel._engine.fault import Fault, peers_left, peers_lost
 from roundel._engine.mesh import Mesh, Message
 from roundel._engine.roster import Roster
 from roundel._engine.stalls import Stalls
+from roundel._engine.timeline import Timeline
+from roundel._engine.tracer import Tracer
 from roundel._errors import name_ranks
 from roundel._settings import Settings
 
@@ -51,11 +53,19 @@ class Watchdog:
         self._now = 0.0
         self._heard = dict.fromkeys(mesh.sockets, 0.0)
         self._verdicts: dict[int | None, Fault] = {}  # For one group, or under None for all.
+        self.tracer = Tracer(rank, settings)
+        near = 0 in roster.neighbours(rank)
+        self.timeline = Timeline(rank, mesh, self.tracer, near, lambda: self.losses)
+        if settings.timeline and settings.timeline != "DYNAMIC":
+            try:
+                self.timeline.start(settings.timeline, settings.timeline_mark_cycles, resume=True)
+            except OSError:
+                mesh.close()
+                raise
         self._stopping = False
         self._pulse = liveness.Pulse(mesh, self._beat, settings.stall_check_time_seconds / 2)
         self._thread = threading.Thread(target=self._run, name="roundel-watchdog", daemon=True)
-        if mesh.sockets:
-            self._thread.start()
+        self._thread.start()
 
     def _run(self) -> None:
         last, reviewed = time.monotonic(), 0.0
@@ -68,6 +78,7 @@ class Watchdog:
             if self._now - reviewed >= _TICK * 0.8:
                 reviewed = self._now
                 self._pulse.tick()
+                self.timeline.flush()
                 self._mesh.flush()
                 self._find_silent()
                 if fault := self._stalls.review(self.engines, self.losses, self._now):
@@ -92,6 +103,8 @@ class Watchdog:
                 self._record(rank, Fault(*message["fault"]))
         elif "verdict" in message:
             self._verdicts.setdefault(message["verdict"], Fault(*message["fault"]))
+        elif "timeline" in message:
+            self.timeline.hear(peer, message)
         elif "debugged" in message:
             self._heard[message["debugged"]] = self._now
         else:
@@ -182,10 +195,10 @@ class Watchdog:
 
     def stop(self, how: str | None) -> None:
         """Say goodbye, with `how` this rank ends if it is not a plain shutdown."""
+        self.timeline.stop()
         self._stopping = True
         self._mesh.wake()
-        if self._thread.is_alive():
-            self._thread.join()
+        self._thread.join()
         self._pulse.stop()
         for rank, loss in self.losses.items():
             # If this rank leaves because another died, its peers should blame that one.

@@ -1,0 +1,122 @@
+"""The timeline, the profiler's ranges and `roundel report`."""
+
+import json
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+import roundel
+from roundel._cli.main import main
+from roundel._engine import tracer
+
+AWKWARD = 'a "quoted"\n[red]name\x1b[2J'
+
+
+def lopsided_job():
+    for _ in range(4):
+        time.sleep(0.15 * (roundel.rank() == 1))
+        roundel.allreduce(torch.ones(2_000_000), name="large")
+        roundel.allgather_async(torch.ones(1), name=AWKWARD).wait()
+    roundel.shutdown()
+
+
+@pytest.mark.parametrize("layout", [3, "aab"])
+def test_one_trace_for_all_ranks_and_its_report(ranks, layout, tmp_path, capsys):
+    path = tmp_path / "trace.json"
+    ranks(layout, timeline=path, timeline_mark_cycles=1).run(lopsided_job)
+    events = json.loads(path.read_text())
+    assert "start_time_since_epoch_in_micros" in events[0]["args"]
+    for name in ("allreduce.large", "NEGOTIATE_ALLREDUCE", "ALLREDUCE", f"allgather.{AWKWARD}"):
+        assert sorted(e["pid"] for e in events if e["name"] == name) == sorted([0, 1, 2] * 4)
+    assert any(event["name"] == "CYCLE_START" for event in events)
+
+    assert main(["report", str(path), "--json"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert max(summary["ranks"], key=lambda rank: rank["kept_waiting_ms"])["rank"] == 1
+    assert summary["ranks"][0]["exposed_ms"] > summary["ranks"][1]["exposed_ms"]
+    large = next(entry for entry in summary["tensors"] if entry["name"] == "allreduce.large")
+    assert (large["calls"], large["bytes"]) == (4, 32_000_000)
+
+    assert main(["report", str(path)]) == 0
+    text = capsys.readouterr().out
+    assert "wait most for rank 1" in text and "[red]name\\x1b" in text and "\x1b" not in text
+
+
+def test_the_report_counts_steps_and_names_parameters(ranks, tmp_path, capsys):
+    def work():
+        model = torch.nn.Sequential(torch.nn.Linear(500, 500), torch.nn.Linear(500, 1))
+        optimizer = roundel.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+        roundel.start_timeline(tmp_path / "trace.json")
+        for _ in range(5):
+            model(torch.randn(3, 500)).sum().backward()
+            optimizer.step()
+        roundel.stop_timeline()
+
+    ranks(2).run(work)
+    main(["report", str(tmp_path / "trace.json"), "--json"])
+    summary = json.loads(capsys.readouterr().out)
+    assert summary["steps"] == 5
+    assert max(summary["tensors"], key=lambda entry: entry["bytes"])["name"] == "0.weight"
+
+
+def test_only_what_lies_between_start_and_stop_is_recorded(ranks, tmp_path):
+    def work():
+        roundel.barrier(name="before")
+        roundel.start_timeline(tmp_path / "trace.json")
+        roundel.barrier(name="during")
+        roundel.stop_timeline()
+        roundel.barrier(name="after")
+
+    ranks(2).run(work)
+    events = json.loads((tmp_path / "trace.json").read_text())
+    assert {e["name"] for e in events if e["name"].startswith("barrier")} == {"barrier.during"}
+
+
+def test_the_trace_is_whole_after_every_rank_is_killed(fresh_ranks, tmp_path):
+    path = tmp_path / "trace.json"
+
+    def work():
+        roundel.allreduce(torch.ones(3), name="last")
+        while path.read_text().count('"name": "allreduce.last"') < 2:
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    fresh_ranks("ab", timeline=path).attempt(work, timeout=30)
+    assert {e["pid"] for e in json.loads(path.read_text()) if e["name"] == "ALLREDUCE"} == {0, 1}
+    path.write_bytes(path.read_bytes()[:-20])  # Even a torn last write leaves a report.
+    assert main(["report", str(path)]) == 0
+
+
+@pytest.mark.parametrize(
+    "text", ["", "{}", "[\n[]\n]", "[" * 100_000, '[\n{"args": {"format": 99}}']
+)
+def test_the_report_refuses_other_files(tmp_path, capsys, text):
+    (tmp_path / "other").write_text(text)
+    assert main(["report", str(tmp_path / "other")]) == 1
+    assert "other" in capsys.readouterr().err
+
+
+def test_operations_appear_in_the_profiler(ranks):
+    def work():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            roundel.allreduce(torch.ones(3), name="loss")
+        return {event.name for event in profile.events()}
+
+    assert 'roundel::allreduce "loss"' in ranks(2).run(work)[0]
+
+
+def test_nvtx_ranges_are_pushed_when_a_tool_is_attached(monkeypatch):
+    pushed = []
+    monkeypatch.setenv("NVTX_INJECTION64_PATH", "attached")
+    monkeypatch.setattr(tracer.torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda.nvtx, "range_push", pushed.append)
+    monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: None)
+    roundel.init()
+    try:
+        roundel.allreduce(torch.ones(1), name="{loss}")
+    finally:
+        roundel.shutdown()
+    assert 'roundel::allreduce "{loss}"' in pushed
