@@ -1,0 +1,132 @@
+"""Drives a build of the core with threads for ranks and buffers of exact sizes.
+
+It imports no PyTorch, so it can run with the sanitizers' runtime preloaded.
+"""
+
+import importlib.util
+import os
+import random
+import socket
+import struct
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+CODES = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", None, "f4", "f8", "c8", "c16"]
+OPS = [np.add, np.minimum, np.maximum, np.multiply]
+
+
+def words(values):
+    return np.array(values, np.uint64).tobytes()
+
+
+def spans(arrays):
+    ends = np.cumsum([len(array) for array in arrays])
+    return words([(array.ctypes.data, end) for array, end in zip(arrays, ends, strict=True)])
+
+
+def recipe(code, op, divisor=1, out=None):
+    return struct.pack("iiiidd", code, code if out is None else out, op, divisor, 1, 1)
+
+
+def one_rank(segment, rank, size, seed):
+    choice = random.Random(seed)
+    for _ in range(120):
+        code = choice.choice([code for code, name in enumerate(CODES) if name])
+        dtype = np.dtype(CODES[code])
+        op = choice.choice([0, 3] if dtype.kind == "c" else range(4))
+        counts = [choice.choice([0, 1, 5, 64, 131, 9001]) for _ in range(size)]
+        values = np.random.default_rng(choice.getrandbits(32)).integers(0, 3, (size, sum(counts)))
+        values = values.astype(dtype)
+        expected, cuts = OPS[op].reduce(values, dtype=dtype), np.cumsum(counts)[:-1]
+        source = [part.copy() for part in np.split(values[rank], cuts)]
+        target = [np.empty_like(part) for part in source]
+
+        segment.allreduce(recipe(code, op), spans(source), spans(target))
+        assert np.array_equal(np.concatenate(target), expected)
+
+        whole = values[rank].copy()
+        at = whole.ctypes.data
+        assert segment.agree_and_allreduce(1, rank, recipe(code, op), len(whole), at, at) == (
+            size == 1
+        )
+        assert segment.agree_and_allreduce(1, 2, recipe(code, op), len(whole), at, at)
+        assert np.array_equal(whole, expected)
+
+        share = np.empty(counts[rank], dtype)
+        segment.reducescatter(recipe(code, op), spans(source), 0, words(counts), share.ctypes.data)
+        target = [np.zeros_like(part) for part in source]
+        segment.allgather(share.ctypes.data, dtype.itemsize, spans(target), 0, words(counts))
+        assert np.array_equal(np.concatenate(target), expected)
+
+        sent, received = values[rank].copy(), np.empty((size, counts[rank]), dtype)
+        matrix = words([count * dtype.itemsize for count in counts] * size)
+        segment.alltoall(sent.ctypes.data, matrix, received.ctypes.data)
+        assert np.array_equal(received, np.split(values, cuts, axis=1)[rank])
+
+        assert segment.swap(b"x" * rank) == [b"x" * peer for peer in range(size)]
+
+
+def casts_and_averages(core):
+    for length in range(0, 140, 3):
+        for code, out in [(9, 11), (11, 9), (12, 9), (9, 12), (8, 8), (2, 2)]:
+            sources = [np.full(length, value, CODES[code]) for value in (127, 126, 125)]
+            target = np.empty(length, CODES[out])
+            addresses = words([source.ctypes.data for source in sources])
+            core.reduce(recipe(code, 0, 3, out), addresses, b"", target.ctypes.data, length)
+            assert (target == 126).all()
+        brain = np.full(length, 0x4000, np.uint16)
+        core.reduce(recipe(10, 0), words([brain.ctypes.data] * 2), b"", brain.ctypes.data, length)
+        assert (brain == 0x4080).all()
+
+
+def refusals(core, segment):
+    one = np.ones(1)
+    for call in [
+        lambda: core.reduce(recipe(99, 0), words([1]), b"", 0, 0),
+        lambda: core.reduce(b"", b"", b"", 0, 0),
+        lambda: segment.allreduce(recipe(12, 0), spans([one]), spans([one, one])),
+        lambda: segment.allgather(0, 8, spans([one]), 1, words([1] * 5)),
+        lambda: segment.swap(b"x" * 2**20),
+        lambda: segment.agree(1),
+        lambda: (segment.abort(), segment.agree(1, 2)),
+    ]:
+        try:
+            call()
+        except (ValueError, ConnectionError):
+            continue
+        raise AssertionError("a bad call was accepted")
+
+
+def main(path):
+    spec = importlib.util.spec_from_file_location("_core", path)
+    core = importlib.util.module_from_spec(spec)
+    for seed, isa in enumerate(core.isas()):
+        assert core.use_isa(isa)
+        casts_and_averages(core)
+        for size, slot in [(1, 64), (2, 4096), (3, 1024), (5, 65536)]:
+            fd = os.memfd_create("exercise")
+            os.ftruncate(fd, core.segment_bytes(size, slot))
+            segments = [core.Segment(fd, rank, size, slot, True) for rank in range(size)]
+            with ThreadPoolExecutor(size) as pool:
+                runs = [pool.submit(one_rank, s, r, size, seed) for r, s in enumerate(segments)]
+                for run in runs:
+                    run.add_done_callback(
+                        lambda run, all_=segments: run.exception() and [s.abort() for s in all_]
+                    )
+            for run in runs:
+                run.result()
+    refusals(core, segments[0])
+    ours, theirs = socket.socketpair()
+    heartbeat = core.Heartbeat(struct.pack("i", ours.fileno()), 1, 2**30, 0, -1)
+    assert theirs.recv(1) == b"\0"
+    theirs.close()
+    time.sleep(0.01)
+    heartbeat.stop()
+    print("clean")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
