@@ -1,0 +1,38 @@
+"""`roundel plan`."""
+
+import json
+
+import pytest
+
+from roundel._cli.main import main
+
+JOB = {"model-size": "25M", "step-time": "1s", "hosts": 2, "ranks-per-host": 4, "link": 1}
+
+
+def plan(capsys, **changes):
+    options = JOB | {name.replace("_", "-"): value for name, value in changes.items()}
+    assert main(["plan", "--json", *(f"--{name}={value}" for name, value in options.items())]) == 0
+    return {row["strategy"]: row for row in json.loads(capsys.readouterr().out)}
+
+
+def test_bytes_that_leave_each_host(capsys):
+    assert [row["bytes_per_host"] / 1e6 for row in plan(capsys).values()] == [175, 87.5, 100, 50]
+
+
+def test_a_slow_link_sets_the_step_and_one_rank_loses_nothing(capsys):
+    slow = plan(capsys, link="10mbit")["hierarchical, float32"]
+    assert slow["step_seconds"] == pytest.approx(100e6 * 8 / 10e6, rel=0.06)
+    assert {row["efficiency"] for row in plan(capsys, hosts=1, ranks_per_host=1).values()} == {1}
+
+
+def test_amounts_as_people_write_them(capsys):
+    assert plan(capsys, model_size="100 MB", step_time="1000ms", link="1 Gbit/s") == plan(capsys)
+
+
+@pytest.mark.parametrize(
+    "bad", [{"hosts": 0}, {"link": "nan"}, {"step_time": "-1"}, {"model_size": "big"}]
+)
+def test_bad_amounts_are_refused(capsys, bad):
+    with pytest.raises(SystemExit):
+        plan(capsys, **bad)
+    assert next(iter(bad)).replace("_", "-") in capsys.readouterr().err.splitlines()[-1]
