@@ -1,0 +1,1 @@
+"""Benchmarks. Each module with a `register(benchmarks)` is a subcommand of `roundel bench`."""

@@ -1,0 +1,99 @@
+"""`roundel bench allreduce`: the public call beside MPI and Gloo, in the same processes."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from roundel._bench import harness, report, timing
+from roundel._collectives import lifecycle
+from roundel._collectives.ops import Sum
+from roundel._collectives.reducing import allreduce_
+
+_UNITS = {"KB": 2**10, "MB": 2**20, "GB": 2**30, "B": 1}
+
+
+def _size(text: str) -> int:
+    spelled = text.strip().upper()
+    unit = next((unit for unit in _UNITS if spelled.endswith(unit)), "")
+    count = spelled.removesuffix(unit).strip()
+    if not count.isdecimal() or not 4 <= int(count) * _UNITS.get(unit, 1) <= 2**31 - 4:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size from 4B to under 2GB, as in 16MB")
+    return int(count) * _UNITS.get(unit, 1) // 4 * 4
+
+
+def _spell(size: int) -> str:
+    unit = max((unit for unit in _UNITS if size % _UNITS[unit] == 0), key=_UNITS.__getitem__)
+    return f"{size // _UNITS[unit]} {unit}"
+
+
+def register(benchmarks: Any) -> None:
+    about = "time a float32 sum in place, beside MPI (if mpi4py is installed) and Gloo"
+    parser = benchmarks.add_parser("allreduce", help=about, description=about)
+    harness.add_ranks_option(parser)
+    parser.add_argument(
+        "--sizes",
+        nargs="+",
+        type=_size,
+        default=[4 * 2**10, 2**20, 16 * 2**20, 64 * 2**20],
+        metavar="SIZE",
+        help="bytes in the tensor (default: 4KB 1MB 16MB 64MB)",
+    )
+    parser.add_argument("--turns", type=harness.positive, default=15, help="of each (default 15)")
+    report.add_json_option(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    work = functools.partial(measure, arguments.sizes, arguments.turns)
+    results = harness.run_beside_mpi(work, arguments.num_proc)
+    names = list(results[0]["seconds"])
+
+    def cell(seconds: dict[str, float], name: str) -> str:
+        ratio = "" if name == "Roundel" else f" ({seconds[name] / seconds['Roundel']:.2f}x)"
+        return report.duration(seconds[name]) + ratio
+
+    rows = [[_spell(r["bytes"]), *(cell(r["seconds"], name) for name in names)] for r in results]
+    title = f"allreduce on {arguments.num_proc} ranks; in brackets, the time over Roundel's"
+    report.show(arguments, title, ["size", *names], rows, results)
+    return 0
+
+
+def measure(sizes: list[int], turns: int, mpi: Any) -> list[dict[str, Any]]:
+    timing.start_gloo()
+    results = [
+        {"bytes": size, "seconds": timing.interleave(_contenders(size, mpi), turns=turns)}
+        for size in sizes
+    ]
+    dist.destroy_process_group()
+    return results
+
+
+def _contenders(size: int, mpi: Any) -> dict[str, Callable[[], object]]:
+    def data(dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.rand(size // dtype.itemsize).add_(lifecycle.rank()).to(dtype)
+
+    ours, half, brain, gloo = data(), data(torch.float16), data(torch.bfloat16), data()
+    contenders: dict[str, Callable[[], object]] = {
+        "Roundel": lambda: allreduce_(ours, op=Sum),
+        "float16": lambda: allreduce_(half, op=Sum),
+        "bfloat16": lambda: allreduce_(brain, op=Sum),
+    }
+    if mpi:
+        # NumPy arrays are mpi4py's quickest buffers, and which form is quicker varies with size.
+        source, target = data().numpy(), data().numpy()
+        reduce, in_place, vendor = mpi.COMM_WORLD.Allreduce, mpi.IN_PLACE, mpi.get_vendor()[0]
+        forms: dict[str, Callable[[], object]] = {
+            "in place": lambda: reduce(in_place, target),
+            "to another": lambda: reduce(source, target),
+        }
+        seconds = timing.interleave(forms, turns=3)
+        contenders[vendor] = forms[min(seconds, key=seconds.__getitem__)]
+    original, copy = data(), data()
+    return contenders | {
+        "Gloo": lambda: dist.all_reduce(gloo),
+        "one copy": lambda: copy.copy_(original),
+    }

@@ -1,0 +1,54 @@
+"""Times contenders in turns on the ranks of a job, so that noise falls on all of them alike."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from roundel._collectives import moving, reducing
+from roundel._collectives.lifecycle import current_job
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], object]], *, turns: int = 15, turn_seconds: float = 0.02
+) -> dict[str, float]:
+    """Seconds for one call of each: the median over `turns` of the slowest rank's mean.
+
+    Every rank calls this with the same names. A turn repeats a call for about `turn_seconds`.
+    """
+
+    def turn(call: Callable[[], object], repeats: int) -> float:
+        moving.barrier()
+        began = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        own = torch.tensor((time.perf_counter() - began) / repeats, device="cpu")
+        return reducing.allreduce(own, op="max").item()
+
+    repeats = {}
+    for name, call in contenders.items():
+        turn(call, 2)
+        repeats[name] = max(1, round(turn_seconds / turn(call, 3)))
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    names = list(contenders)
+    for index in range(turns):
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            times[name].append(turn(contenders[name], repeats[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def start_gloo() -> None:
+    """Make torch.distributed's default group over Gloo, among the ranks of the running job."""
+    meeting = current_job("start_gloo()").meeting
+    store = dist.PrefixStore("peer", meeting.store) if meeting.store else dist.HashStore()
+    interfaces = psutil.net_if_addrs()
+    os.environ["GLOO_SOCKET_IFNAME"] = next(
+        name
+        for name, found in interfaces.items()
+        if any(a.address == meeting.address for a in found)
+    )
+    dist.init_process_group("gloo", store=store, rank=meeting.rank, world_size=meeting.size)
