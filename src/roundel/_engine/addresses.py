@@ -1,0 +1,103 @@
+"""Chooses the one address on which a process listens."""
+
+import contextlib
+import ipaddress
+import socket
+from collections.abc import Iterable
+
+import psutil
+
+from roundel._errors import StartupError
+
+LOOPBACK = "127.0.0.1"
+
+
+def interfaces() -> dict[str, list[str]]:
+    """The addresses of each interface that is up, IPv4 first, without link-local IPv6 ones."""
+    states, found = psutil.net_if_stats(), {}
+    for name, entries in psutil.net_if_addrs().items():
+        own = [e.address for e in entries if e.family == socket.AF_INET]
+        own += [e.address for e in entries if e.family == socket.AF_INET6 and "%" not in e.address]
+        if own and (name not in states or states[name].isup):
+            found[name] = own
+    return found
+
+
+def own_addresses() -> list[str]:
+    """Those by which another host might reach this one."""
+    return [a for addresses in interfaces().values() for a in addresses if not is_loopback(a)]
+
+
+def resolve(name: str) -> list[str]:
+    """The addresses of a host, IPv4 first; none if the name is unknown."""
+    try:
+        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return sorted(dict.fromkeys(str(entry[4][0]) for entry in found), key=lambda a: ":" in a)
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def is_this_host(name: str) -> bool:
+    if name in ("localhost", socket.gethostname()):
+        return True
+    found = [] if "@" in name else resolve(name)
+    return any(map(is_loopback, found)) or bool(set(found) & set(own_addresses()))
+
+
+def route_to(address: str) -> str | None:
+    """The address that packets from here to `address` come from."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 9))  # Sends nothing.
+        return str(probe.getsockname()[0])
+    return None
+
+
+def choose(others: Iterable[str], wanted: str | None) -> str:
+    """Where to listen for `others`, which are names or addresses of other hosts.
+
+    That is loopback if there are none; else the first of the `wanted` interfaces that this host
+    has; else the one that routes to them.
+    """
+    others = list(others)
+    named = of_interface(wanted) if wanted else None
+    if not others:
+        return LOOPBACK
+    if named:
+        return named
+    # Debian resolves a host's own name to 127.0.1.1, which is of no use to any other host.
+    routes = (route_to(address) for other in others for address in resolve(other))
+    if route := next((r for r in routes if r and not is_loopback(r)), None):
+        return route
+    candidates = [found[0] for found in interfaces().values() if not is_loopback(found[0])]
+    if len(candidates) == 1:
+        return candidates[0]
+    raise StartupError(
+        f"Cannot tell which network interface of {socket.gethostname()} leads to {others[0]}.\n"
+        + _advice()
+    )
+
+
+def of_interface(wanted: str) -> str:
+    """The address of the first interface that this host has, of a comma-separated list."""
+    available = interfaces()
+    for name in wanted.replace(",", " ").split():
+        if name in available:
+            return available[name][0]
+    raise StartupError(
+        f"{socket.gethostname()} has no network interface {wanted} that is up.\n{_advice()}"
+    )
+
+
+def _advice() -> str:
+    rows = "".join(f"\n  {name}: {', '.join(found)}" for name, found in interfaces().items())
+    return f"Choose one with --network-interface or ROUNDEL_GLOO_IFACE:{rows}"
+
+
+def listen(address: str, port: int = 0) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)

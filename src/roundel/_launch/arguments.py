@@ -1,0 +1,177 @@
+"""The flags that `roundel run` and `horovodrun` share, and running a job from them."""
+
+import argparse
+import math
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from roundel._launch import api, hosts
+from roundel._launch.options import Elasticity, LaunchError, Options
+
+
+def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            if least <= (value := kind(text)) <= most and value != math.inf:
+                return value
+        except ValueError:
+            pass
+        wanted = "a whole number" if kind is int else "a number"
+        wanted += f" of at least {least}" if most == math.inf else f" from {least} to {most}"
+        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text[:40]!r}")
+
+    return convert
+
+
+def add_shared(parser: argparse.ArgumentParser) -> None:
+    count, seconds = number(int, 1, hosts.MAX_RANKS), number(float, 0.001, 10**7)
+    add = parser.add_argument
+    add(
+        "-np",
+        "--num-proc",
+        "--np",
+        type=count,
+        metavar="N",
+        help="how many ranks to start (default: one for each slot of the hosts)",
+    )
+    add(
+        "--start-timeout",
+        type=seconds,
+        metavar="SECONDS",
+        help="how long a host may take to answer (30), and a rank to reach init() (600)",
+    )
+    add(
+        "--stop-timeout",
+        type=seconds,
+        default=Options.stop_timeout,
+        metavar="SECONDS",
+        help="how long ranks may take to end after a signal, before they are killed (10)",
+    )
+    add(
+        "--output-filename",
+        metavar="FOLDER",
+        help="also write each rank's output to FOLDER/rank.N/stdout and stderr",
+    )
+    add(
+        "-prefix-timestamp",
+        "--prefix-output-with-timestamp",
+        action="store_true",
+        help="start each line of output with the time",
+    )
+    add("--timeline-filename", metavar="FILE", help="write a Perfetto trace of all ranks to FILE")
+    add("--verbose", action="store_true", help="say what the launcher does")
+    add("command", nargs=argparse.REMAINDER, metavar="COMMAND ...", help="what each rank runs")
+
+    group = parser.add_argument_group("hosts")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("-H", "--hosts", metavar="HOST:SLOTS,...", help="where to start ranks (default: here)")
+    add("-hostfile", "--hostfile", metavar="FILE", help="a file with a host on each line")
+    add(
+        "--host-discovery-script",
+        metavar="SCRIPT",
+        help="for an elastic job, a command that prints the hosts available now",
+    )
+    add = group.add_argument
+    add("-p", "--ssh-port", type=number(int, 1, 65535), metavar="PORT", help="the hosts' ssh port")
+    add("-i", "--ssh-identity-file", metavar="FILE", help="the private key for ssh")
+    add(
+        "--network-interface",
+        "--network-interfaces",
+        action="append",
+        metavar="NAME",
+        help="the interface between hosts; with several, each host takes the first that it has "
+        "(default: the one that routes to the others)",
+    )
+
+    add = parser.add_argument_group("elastic training").add_argument
+    add("--min-np", "--min-num-proc", type=count, metavar="N", help="the fewest ranks to train on")
+    add("--max-np", "--max-num-proc", type=count, metavar="N", help="the most ranks to train on")
+    add(
+        "--slots-per-host",
+        type=count,
+        metavar="N",
+        help="the slots of a host that the discovery script gives no count",
+    )
+    add(
+        "--elastic-timeout",
+        type=seconds,
+        metavar="SECONDS",
+        help="how long to wait for enough ranks (600)",
+    )
+    add(
+        "--reset-limit",
+        type=number(int, 0),
+        metavar="N",
+        help="how often the job may regroup before it gives up (no limit)",
+    )
+    add(
+        "--blacklist-cooldown-range",
+        type=number(float, 0),
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="how many seconds a host that failed is left out",
+    )
+
+
+def to_options(given: argparse.Namespace, settings: Mapping[str, object], **more: Any) -> Options:
+    """`settings` and `more` come from the flags that the two commands do not share."""
+    settings = {
+        "start_timeout": given.start_timeout,
+        "elastic_timeout": given.elastic_timeout,
+        "timeline": given.timeline_filename,
+        "gloo_iface": given.network_interface and ",".join(given.network_interface),
+        **settings,
+    }
+    if given.ssh_identity_file and not os.path.exists(os.path.expanduser(given.ssh_identity_file)):
+        raise LaunchError(f"The ssh identity file {given.ssh_identity_file} does not exist.", 2)
+    return Options(
+        ranks=given.num_proc,
+        hosts=hosts.from_arguments(given.hosts, given.hostfile),
+        elasticity=_elasticity(given),
+        settings={name: value for name, value in settings.items() if value is not None},
+        stop_timeout=given.stop_timeout,
+        ssh_port=given.ssh_port,
+        ssh_identity_file=given.ssh_identity_file,
+        timestamps=given.prefix_output_with_timestamp,
+        output_directory=given.output_filename,
+        verbose=given.verbose,
+        **more,
+    )
+
+
+def _elasticity(given: argparse.Namespace) -> Elasticity | None:
+    if not (given.min_np or given.max_np or given.host_discovery_script):
+        return None
+    sizes = [size for size in (given.min_np, given.num_proc, given.max_np) if size]
+    if sizes != sorted(sizes):
+        raise LaunchError("--min-np, -np and --max-np must be in rising order.", 2)
+    cooldown = given.blacklist_cooldown_range
+    if cooldown and cooldown[0] > cooldown[1]:
+        raise LaunchError("--blacklist-cooldown-range takes the lower number first.", 2)
+    return Elasticity(
+        min_ranks=given.min_np,
+        max_ranks=given.max_np,
+        discovery_script=given.host_discovery_script,
+        slots_per_host=given.slots_per_host,
+        reset_limit=given.reset_limit,
+        cooldown_range=cooldown and (cooldown[0], cooldown[1]),
+    )
+
+
+def launch(program: str, words: Sequence[str], options: Callable[[], Options]) -> int:
+    """Run the command `words`, print why it failed if it did, and return the exit status."""
+    command = list(words[1:] if words[:1] == ["--"] else words)
+    try:
+        if not command:
+            raise LaunchError("Give the command that each rank runs, as in: python train.py", 2)
+        if command[0].endswith(".py") and not shutil.which(command[0]):
+            command.insert(0, sys.executable)
+        api.run_command(command, options())
+    except LaunchError as error:
+        if error.status != 141 or not error.interrupted_by:  # `| head` has seen enough.
+            print(f"{program}: {error}", file=sys.stderr)
+        return error.status
+    return 0

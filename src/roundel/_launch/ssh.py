@@ -1,0 +1,42 @@
+"""The ssh command that starts an agent on another host."""
+
+import math
+import shlex
+import shutil
+import subprocess
+import sys
+
+from roundel._launch.options import LaunchError, Options
+
+
+def command(host: str, options: Options, patience: float, source_bytes: int) -> list[str]:
+    """It runs the first `source_bytes` of its stdin, and ends soon after `patience` of silence.
+
+    Nothing about the job is on it: commands and variables follow through stdin, where no shell
+    reads them and `ps` does not show them.
+    """
+    if not shutil.which("ssh"):
+        raise LaunchError(f"Cannot start ranks on {host}: ssh is not installed here.")
+    ssh = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ServerAliveCountMax=3"]
+    ssh += ["-o", f"ServerAliveInterval={math.ceil(min(patience, 2**20) / 3)}"]
+    if options.ssh_port:
+        ssh += ["-p", str(options.ssh_port)]
+    if options.ssh_identity_file:
+        ssh += ["-i", options.ssh_identity_file]
+    if _would_ask(ssh, host):
+        ssh += ["-o", "StrictHostKeyChecking=accept-new"]
+    script = 'test -x "$0" && exec "$0" "$@"; exec python3 "$@"'
+    bootstrap = f"import sys; exec(sys.stdin.buffer.read({source_bytes}))"
+    remote = ["exec", "sh", "-c", script, sys.executable, "-I", "-S", "-c", bootstrap]
+    return [*ssh, "--", host, shlex.join(remote)]
+
+
+def _would_ask(ssh: list[str], host: str) -> bool:
+    """Whether the user leaves new host keys to a question, which nobody is there to answer."""
+    try:
+        shown = subprocess.run(
+            [*ssh, "-G", "--", host], stdin=subprocess.DEVNULL, capture_output=True, timeout=5
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    return b"stricthostkeychecking ask" in shown.stdout
