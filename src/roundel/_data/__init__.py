@@ -1,0 +1,6 @@
+"""Sharing out a data set among ranks, and bringing their results together."""
+
+from roundel._data.metrics import average_metrics
+from roundel._data.sampler import ShardSampler
+
+__all__ = ["ShardSampler", "average_metrics"]

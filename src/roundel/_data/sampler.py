@@ -1,0 +1,83 @@
+"""A sampler that gives every sample to exactly one rank."""
+
+import operator
+from collections.abc import Iterator, Sized
+
+import numpy as np
+from torch.utils.data import Sampler
+
+from roundel._collectives.process_set import ProcessSet, global_process_set
+from roundel._transport.chain import even_counts
+
+
+class ShardSampler(Sampler[int]):
+    """Gives each index of `dataset` to exactly one rank: nothing is repeated or dropped.
+
+    Every rank must pass a data set of the same length and the same `seed`. Shares differ by one
+    sample at most, and may be empty. Unshuffled, they are consecutive, so that `allgather` of the
+    ranks' predictions is in the data set's order. The sampler never communicates.
+
+    With `shuffle`, `set_epoch` deals the samples out afresh. Without that call, each rank keeps
+    its share and goes through it in a new order on every pass. So ranks cannot fall out of step,
+    even if one of them makes a pass more than the others.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        if not isinstance(dataset, Sized):
+            raise TypeError(
+                f"ShardSampler needs a data set with a length, and {type(dataset).__name__} has "
+                "none. Split a stream by rank() and size() inside the data set instead."
+            )
+        self._dataset = dataset
+        self._shuffle = shuffle
+        self._seed = _natural("seed", seed)
+        self._process_set = process_set
+        self._epoch = self._passes = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass a function of `seed` and `epoch`. Call it on every rank or on none."""
+        self._epoch, self._passes = _natural("epoch", epoch), 0
+
+    def __len__(self) -> int:
+        return len(self._share())
+
+    def __iter__(self) -> Iterator[int]:
+        share = self._share()
+        if not self._shuffle:
+            yield from share
+            return
+        order = _random(self._seed, self._epoch).permutation(len(self._dataset))
+        own = order[share.start : share.stop]
+        if self._passes:
+            _random(self._seed, self._epoch, self._passes, share.start).shuffle(own)
+        self._passes += 1
+        yield from map(int, own)
+
+    def _share(self) -> range:
+        """Worked out at each use, since an elastic job changes size."""
+        engine = self._process_set._require("ShardSampler")
+        counts = even_counts(len(self._dataset), engine.size)
+        first = sum(counts[: engine.position])
+        return range(first, first + counts[engine.position])
+
+
+def _random(*seeds: int) -> np.random.RandomState:
+    # Unlike Generator's, RandomState's results are the same in every release of NumPy.
+    return np.random.RandomState(np.random.PCG64(seeds))
+
+
+def _natural(what: str, value: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"ShardSampler: {what} must be an integer, not {value!r:.80}.") from None
+    if number < 0:
+        raise ValueError(f"ShardSampler: {what} must not be negative, but is {number}.")
+    return number
