@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from roundel._collectives.process_set import ProcessSet
 
@@ -19,10 +20,38 @@ class Locality:
     shards: ProcessSet | None = None
 
 
+_marked = WeakIdKeyDictionary()
+
+
 def set_locality(parameter: Tensor, locality: Locality) -> None:
     parameter._roundel_locality = locality  # type: ignore[attr-defined]
+    _marked[parameter] = locality
 
 
 def locality_of(parameter: Tensor) -> Locality | None:
     """None for an ordinary parameter, of which every rank has a replica."""
     return getattr(parameter, "_roundel_locality", None)
+
+
+def localities_by_address() -> dict[int, Locality]:
+    """For recognizing the aliases in a `state_dict()`, which do not carry the mark."""
+    return {tensor.data_ptr(): locality for tensor, locality in _marked.items()}
+
+
+def replicas_of(locality: Locality | None, everyone: ProcessSet) -> ProcessSet | None:
+    """The ranks that hold the same values, in a model that `everyone` trains."""
+    return everyone if locality is None else locality.replicas
+
+
+def keep_local(*items: Tensor | nn.Module) -> None:
+    """Declare that each rank has its own values for these parameters, buffers or whole modules.
+
+    They are then not averaged, broadcast or compared, and nor is their optimizer state. Every
+    rank must declare the same ones, before wrapping the optimizer.
+    """
+    for item in items:
+        if not isinstance(item, Tensor | nn.Module):
+            raise TypeError(f"keep_local takes tensors and modules, not {type(item).__name__}.")
+    for item in items:
+        for tensor in [item] if isinstance(item, Tensor) else [*item.parameters(), *item.buffers()]:
+            set_locality(tensor, Locality())

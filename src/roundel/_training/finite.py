@@ -1,0 +1,148 @@
+"""Finds where a non-finite gradient began, before a reduction spreads it to every rank."""
+
+import cmath
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from roundel._collectives import start
+from roundel._collectives.objects import gather_objects
+from roundel._collectives.process_set import ProcessSet
+from roundel._errors import name_ranks
+from roundel._log import log
+
+
+class _Finding(NamedTuple):
+    step: int
+    name: str
+    applied: bool  # Whether an update has used it already.
+
+
+class _Scan(NamedTuple):
+    names: Sequence[str]
+    peaks: list[Tensor]  # On the GPU: the largest magnitude in each gradient.
+
+
+def _values(grad: Tensor) -> Tensor:
+    return grad._values() if grad.is_sparse else grad
+
+
+def _peaks(grads: Sequence[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm([g if g.numel() else g.new_zeros(1) for g in grads], math.inf))
+
+
+class Watch:
+    """Logs one warning in the whole job, when an update uses a non-finite gradient.
+
+    A step that GradScaler skips is no update. What a GPU finds is read once it has arrived,
+    usually a step later, so that the host never waits for it.
+    """
+
+    def __init__(self) -> None:
+        self.warned = False
+        self._found: _Finding | None = None
+        self._scans: list[_Scan] = []
+        self._arriving: deque[tuple[int, Sequence[str], Tensor, torch.Event]] = deque()
+        self._verdict: tuple[str, bool] | None = None  # The message, and whether to log it here.
+
+    def begin(self) -> None:
+        """A new reduction starts."""
+        self._scans = []
+
+    def scan(self, step: int, names: Sequence[str], grads: Sequence[Tensor]) -> None:
+        """Look at this rank's own gradients, in the order in which backward made them."""
+        if self.warned or self._found:
+            return
+        if not any(grad.is_cpu for grad in grads):
+            if grads:
+                self._scans.append(_Scan(names, _peaks(grads)))
+            return
+        for name, grad in zip(names, grads, strict=True):
+            # A sum is the quickest pass, but it can overflow on finite values.
+            if not cmath.isfinite(grad.sum().item()) and not grad.isfinite().all():
+                self._found = _Finding(step, name, False)
+                return
+
+    def alarmed(self, *, wait: bool = False) -> bool:
+        """Whether this rank has something to tell the others."""
+        while self._arriving and not self._found and (wait or self._arriving[0][3].query()):
+            step, names, peaks, arrived = self._arriving.popleft()
+            arrived.synchronize()
+            if not all(finite := peaks.isfinite().tolist()):
+                self._found = _Finding(step, names[finite.index(False)], True)
+        return self._found is not None
+
+    def confer(self, alarms: int, name: str, process_set: ProcessSet) -> None:
+        """End a reduction, in which `alarms` ranks were alarmed. Every active rank calls this."""
+        if not alarms:
+            self._verdict = None
+            return
+        self.alarmed(wait=True)
+        found, self._found = self._found, None
+        everyone = gather_objects(found, name, process_set, skip_joined=True)
+        first = min(filter(None, everyone.values()))
+        origins = {rank: f for rank, f in everyone.items() if f and f.step == first.step}
+        if not self._verdict:  # Else it began in an earlier pass of this step.
+            rank, others = min(origins), sorted(origins)[1:]
+            message = (
+                f'The gradient of "{origins[rank].name}" is not finite on rank {rank}, in step '
+                f"{first.step}" + (f"; {name_ranks(others)} had one too" * bool(others)) + ". "
+                "The update has spread it to every rank. Look at that rank's batch and loss; "
+                "torch.autograd.detect_anomaly() finds the operation. This is logged only once."
+            )
+            engine = process_set._require(name)
+            self._verdict = message, engine.ranks[engine.position] == min(everyone)
+        if first.applied:
+            self._warn()
+
+    def discard(self) -> None:
+        """The gradients will not be used."""
+        self._scans, self._verdict = [], None
+
+    def apply(self, step: int) -> None:
+        """An update uses the gradients."""
+        self._warn()
+        scans, self._scans = self._scans, []
+        by_device: dict[torch.device, _Scan] = {}
+        for scan in scans:
+            names, peaks = by_device.get(scan.peaks[0].device, ((), []))
+            by_device[scan.peaks[0].device] = _Scan((*names, *scan.names), peaks + scan.peaks)
+        for device, (names, peaks) in by_device.items():
+            copy = torch.stack(peaks).to("cpu", non_blocking=True)
+            self._arriving.append(
+                (step, names, copy, torch.cuda.current_stream(device).record_event())
+            )
+
+    def _warn(self) -> None:
+        if self._verdict and not self.warned:
+            self.warned = True
+            self._arriving.clear()
+            if self._verdict[1]:
+                log.warning("%s", self._verdict[0])
+        self._verdict = None
+
+
+def overflow_together(
+    parameters: Sequence[Tensor], others: Sequence[Tensor], name: str, process_set: ProcessSet
+) -> None:
+    """If a gradient of `parameters` is not finite on any rank, make one so on every rank.
+
+    GradScaler looks at this rank's gradients only, and must skip the step everywhere or nowhere.
+    The gradients of `others` serve on a rank that has none of its own. The host does not wait.
+    """
+    device = parameters[0].device
+    grads = [_values(p.grad).detach() for p in parameters if p.grad is not None]
+    # Zero times a peak is zero, or NaN: a flag that survives the sum, and adds nothing if clear.
+    peaks = [peak.to(device, torch.float32) for peak in _peaks(grads)] if grads else []
+    flag = (torch.stack(peaks) * 0).sum() if peaks else torch.zeros((), device=device)
+    start.allreduce(
+        [flag], op="sum", name=name, process_set=process_set, in_place=True, blocking=True
+    ).wait()
+    for parameter in (*parameters, *others):
+        if parameter.grad is not None and (grad := _values(parameter.grad).detach()).numel():
+            grad[(0,) * grad.dim()].add_(flag.to(grad.device))
+            return

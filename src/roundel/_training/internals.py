@@ -1,0 +1,94 @@
+"""Everything that the optimizer needs from PyTorch's private interfaces."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+graph_task: Callable[[], int] = torch._C._current_graph_task_id
+"""The number of the backward pass that this thread is running, which may be a nested one."""
+
+_queue = torch.autograd.Variable._execution_engine.queue_callback
+
+
+class _Ending:
+    """Lives as long as the backward pass that it waits for, since only autograd refers to it."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def __call__(self) -> None:
+        node = torch._C._current_autograd_node()
+        if node is None:
+            return self._callback()
+
+        def resume(*_: Any) -> None:  # The pass was nested in `node`, as checkpointing does it.
+            handle.remove()
+            _queue(self)
+
+        handle = node.register_hook(resume)
+
+
+def after_backward(callback: Callable[[], None]) -> Callable[[], object | None]:
+    """From a gradient hook: run `callback` when the outermost backward pass ends.
+
+    It does not run if that pass raises. The function returned gives None once the pass is over.
+    """
+    _queue(ending := _Ending(callback))
+    return weakref.ref(ending)
+
+
+class Finale:
+    """Collects what the callbacks of one backward pass leave to do, for one last callback."""
+
+    _current = threading.local()
+
+    def __init__(self, finish: Callable[[list[Any]], None]) -> None:
+        self._finish = finish
+        self._task = graph_task()
+        self._items: list[Any] = []
+
+    def __call__(self) -> None:
+        self._finish(self._items)
+
+    @classmethod
+    def add(cls, item: Any, finish: Callable[[list[Any]], None]) -> None:
+        finale = getattr(cls._current, "finale", lambda: None)()
+        if finale is None or finale._task != graph_task():
+            _queue(finale := cls(finish))
+            cls._current.finale = weakref.ref(finale)
+        finale._items.append(item)
+
+
+def add_hook(
+    parameter: Tensor, register: Callable[..., RemovableHandle], hook: Callable[[Tensor], None]
+) -> RemovableHandle:
+    """Hook a parameter even while it is frozen, so that unfreezing it needs no notice."""
+    trainable = parameter.requires_grad
+    try:
+        return register(parameter.requires_grad_(), torch.utils.hooks.unserializable_hook(hook))
+    finally:
+        parameter.requires_grad_(trainable)
+
+
+def has_other_hooks(parameter: Tensor) -> bool:
+    """Whether more than one hook looks at the gradient once it has been accumulated."""
+    return len(parameter._post_accumulate_grad_hooks or ()) > 1
+
+
+def memory_users(tensor: Tensor) -> int:
+    """Grows by one for each other tensor that shares the memory of this one."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+SOLE_USER = memory_users(torch.empty(1, device="cpu"))
+
+
+def stream_of(tensor: Tensor) -> tuple[int, int]:
+    """Identifies the stream on which work for the tensor's device is being queued."""
+    device = tensor.get_device()
+    return device, 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)

@@ -1,0 +1,109 @@
+"""Cuts an optimizer's parameters into buckets, in the same way on every rank."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel._collectives.process_set import ProcessSet
+from roundel._engine.request import hash64
+from roundel._training.locality import locality_of, replicas_of
+from roundel._training.options import Options
+
+# Small enough that a 1 Gbit/s link starts early and ends soon after backward. On a GPU, links are
+# faster and each launch costs the host more.
+CPU_BUCKET_BYTES, GPU_BUCKET_BYTES = 4 * 2**20, 32 * 2**20
+
+
+class Slot:
+    """A parameter, with the order of axes in which its memory is contiguous (None: as it is)."""
+
+    __slots__ = ("axes", "index", "name", "parameter")
+
+    def __init__(self, name: str, parameter: Tensor) -> None:
+        self.name = name
+        self.parameter = parameter
+        self.index = 0  # Its place in the plan.
+        self.axes: list[int] | None = None
+        if not parameter.is_contiguous():
+            axes = sorted(range(parameter.dim()), key=lambda axis: -parameter.stride(axis))
+            if parameter.detach().permute(axes).is_contiguous():
+                self.axes = axes
+
+    def describe(self) -> str:
+        p = self.parameter
+        order = f", stored in the axis order {tuple(self.axes)}" if self.axes else ""
+        return f"{str(p.dtype).removeprefix('torch.')} {tuple(p.shape)} on {p.device.type}{order}"
+
+
+class Bucket:
+    """Gradients that travel as one operation."""
+
+    def __init__(self, number: int, slots: list[Slot]) -> None:
+        self.number = number
+        self.slots = slots
+        self.parameters = [slot.parameter for slot in slots]
+        self.labels = tuple(slot.name for slot in slots)
+        self.unfrozen = frozenset(id(p) for p in self.parameters if p.requires_grad)
+
+
+class Plan:
+    """The parameters that one process set keeps equal, and the buckets of those that train."""
+
+    def __init__(
+        self, process_set: ProcessSet, held: list[Slot], trained: set[int], options: Options
+    ) -> None:
+        self.process_set = process_set
+        self.held = held
+        cuts = _cut([slot for slot in reversed(held) if id(slot.parameter) in trained], options)
+        self.buckets = [Bucket(number, slots) for number, slots in enumerate(cuts)]
+        self.slots = [slot for slots in cuts for slot in slots]
+        for index, slot in enumerate(self.slots):
+            slot.index = index
+        self.description = {slot.name: slot.describe() for slot in self.slots}
+        self.digest = hash64(repr([self.description, [len(slots) for slots in cuts]]).encode())
+
+
+def make_plans(
+    named: Sequence[tuple[str, Tensor]], trained: set[int], options: Options
+) -> tuple[list[Plan], list[Slot]]:
+    """A plan for each set of replicas, the optimizer's own first; and the slots with a locality.
+
+    `named` is in the order of the forward pass, as far as that is known.
+    """
+    held: dict[ProcessSet, list[Slot]] = {options.process_set: []}
+    special = []
+    for name, parameter in named:
+        slot, locality = Slot(name, parameter), locality_of(parameter)
+        if replicas := replicas_of(locality, options.process_set):
+            held.setdefault(replicas, []).append(slot)
+        if locality and id(parameter) in trained:
+            special.append(slot)
+    return [Plan(ranks, slots, trained, options) for ranks, slots in held.items()], special
+
+
+def _cut(slots: list[Slot], options: Options) -> list[list[Slot]]:
+    groups, cuts = options.groups, []
+    if isinstance(groups, int):
+        share = max(math.ceil(len(slots) / groups), 1)
+        return [slots[at : at + share] for at in range(0, len(slots), share)]
+    left = {id(slot.parameter): slot for slot in slots}
+    for group in groups or ():
+        if members := [left.pop(id(p)) for p in group if id(p) in left]:
+            cuts.append(members)
+    filling: dict[tuple[torch.device, torch.dtype], Any] = {}
+    for slot in left.values():
+        p = slot.parameter
+        limit = options.bucket_bytes or (CPU_BUCKET_BYTES if p.is_cpu else GPU_BUCKET_BYTES)
+        if p.nbytes >= limit:  # Alone, it costs nothing if it turns out unused or sparse.
+            cuts.append([slot])
+            continue
+        members, room = filling.get((p.device, p.dtype), ([], 0))
+        if not members or p.nbytes > room:
+            members, room = [], limit
+            cuts.append(members)
+        members.append(slot)
+        filling[p.device, p.dtype] = members, room - p.nbytes
+    return cuts

@@ -1,0 +1,118 @@
+"""Small models and batches, in float64 so that N ranks can be held to one process closely."""
+
+import contextlib
+import logging
+
+import torch
+from torch import nn
+
+import roundel
+
+
+class Net(nn.Module):
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.body = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 7), nn.Tanh())
+        self.head = nn.Linear(7, 3)
+        self.spare = nn.Linear(7, 3)
+        self.double()
+
+    def forward(self, x, spare=False):
+        return (self.spare if spare else self.head)(self.body(x))
+
+
+def batch(step, rank, rows=4):
+    generator = torch.Generator().manual_seed(1000 * step + rank)
+    return torch.randn(rows, 5, generator=generator, dtype=torch.float64)
+
+
+def loss_of(model, step, rank, **options):
+    x = batch(step, rank).to(next(model.parameters()).dtype)
+    return (model(x, **options) - x[:, :3]).square().mean()
+
+
+def snapshot(model, optimizer):
+    state = optimizer.state_dict()["state"]
+    return {
+        "weights": {name: p.detach().clone() for name, p in model.named_parameters()},
+        "grads": {n: p.grad is not None and p.grad.to_dense() for n, p in model.named_parameters()},
+        "state": {i: {k: _dense(v) for k, v in entries.items()} for i, entries in state.items()},
+    }
+
+
+def _dense(value):
+    return value.to_dense() if isinstance(value, torch.Tensor) else value
+
+
+class OneProcess:
+    """Stands where a test's loop expects a rank, and plays all of them."""
+
+    def __init__(self, size):
+        self.ranks = range(size)
+        self.size = size
+
+    def wrap(self, optimizer, model=None, **options):
+        optimizer.no_sync = contextlib.nullcontext
+        optimizer.synchronize = lambda: None
+        return optimizer
+
+    def mean(self, loss_of_rank):
+        return sum(loss_of_rank(rank) for rank in self.ranks) / len(self.ranks)
+
+    def sum(self, loss_of_rank):
+        return sum(loss_of_rank(rank) for rank in self.ranks)
+
+
+class Rank(OneProcess):
+    def __init__(self, bucket_bytes):
+        self.ranks = [roundel.rank()]
+        self.size = roundel.size()
+        self.bucket_bytes = bucket_bytes
+
+    def wrap(self, optimizer, model=None, **options):
+        options.setdefault("bucket_bytes", self.bucket_bytes)
+        return roundel.DistributedOptimizer(optimizer, model, **options)
+
+
+def assert_same_bits(results):
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0], rtol=0, atol=0, equal_nan=True)
+
+
+def equals_one_process(job, loop, *, bucket_bytes=200, tolerance=1e-9, who=Rank):
+    """Run `loop(who)` on the ranks and in one process, and compare what it returns."""
+    results = job.run(lambda: loop(who(bucket_bytes)))
+    assert_same_bits(results)
+    expected = loop(OneProcess(job.size))
+    torch.testing.assert_close(results[0], expected, rtol=tolerance, atol=tolerance)
+    return results[0]
+
+
+@contextlib.contextmanager
+def logged():
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("roundel").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("roundel").removeHandler(handler)
+
+
+@contextlib.contextmanager
+def submitted():
+    """The names of the operations that this rank starts."""
+    engine, names = roundel.global_process_set._engine, []
+    submit = engine.submit
+
+    def record(request, **options):
+        names.append(request.name)
+        submit(request, **options)
+
+    engine.submit = record
+    try:
+        yield names
+    finally:
+        del engine.submit
