@@ -2,8 +2,10 @@
 
 import contextlib
 import ipaddress
+import os
 import socket
 from collections.abc import Iterable
+from pathlib import Path
 
 import psutil
 
@@ -41,6 +43,23 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
+def names_loopback(name: str) -> bool:
+    """Whether `name` means "this host" wherever it is read."""
+    try:
+        return name == "localhost" or is_loopback(name)
+    except ValueError:
+        return False
+
+
+def machine() -> str:
+    """Equal in the processes that share a loopback interface."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        return socket.gethostname()
+
+
 def is_this_host(name: str) -> bool:
     if name in ("localhost", socket.gethostname()):
         return True
@@ -57,11 +76,24 @@ def route_to(address: str) -> str | None:
     return None
 
 
+def outward_route(others: Iterable[str]) -> str | None:
+    # Debian resolves a host's own name to 127.0.1.1, which is of no use to any other host.
+    routes = (route_to(address) for other in others for address in resolve(other))
+    return next((route for route in routes if route and not is_loopback(route)), None)
+
+
+def _default_interface() -> str | None:
+    with contextlib.suppress(OSError):
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
+        return next((route[0] for route in routes if route[1] == route[7] == "00000000"), None)
+    return None
+
+
 def choose(others: Iterable[str], wanted: str | None) -> str:
     """Where to listen for `others`, which are names or addresses of other hosts.
 
     That is loopback if there are none; else the first of the `wanted` interfaces that this host
-    has; else the one that routes to them.
+    has; else the one that routes to them; else the only one, or that of the default route.
     """
     others = list(others)
     named = of_interface(wanted) if wanted else None
@@ -69,13 +101,13 @@ def choose(others: Iterable[str], wanted: str | None) -> str:
         return LOOPBACK
     if named:
         return named
-    # Debian resolves a host's own name to 127.0.1.1, which is of no use to any other host.
-    routes = (route_to(address) for other in others for address in resolve(other))
-    if route := next((r for r in routes if r and not is_loopback(r)), None):
+    if route := outward_route(others):
         return route
-    candidates = [found[0] for found in interfaces().values() if not is_loopback(found[0])]
+    candidates = {name: own[0] for name, own in interfaces().items() if not is_loopback(own[0])}
     if len(candidates) == 1:
-        return candidates[0]
+        return candidates.popitem()[1]
+    if (default := _default_interface()) in candidates:
+        return candidates[default]
     raise StartupError(
         f"Cannot tell which network interface of {socket.gethostname()} leads to {others[0]}.\n"
         + _advice()

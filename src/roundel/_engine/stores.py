@@ -2,12 +2,13 @@
 
 import socket
 import time
+from collections.abc import Iterable
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from roundel._engine import addresses
-from roundel._errors import StartupError
+from roundel._errors import StartupError, name_ranks
 
 _REFUSED_FOR = 2.0
 
@@ -42,3 +43,11 @@ def connect(host: str, port: int, timeout: float, owner: str) -> dist.Store:
                     "firewall. --network-interface chooses another interface."
                 ) from None
         time.sleep(0.1)
+
+
+def late(ranks: Iterable[int], timeout: float) -> StartupError:
+    return StartupError(
+        f"{name_ranks(ranks)} did not reach init() within {timeout:g} s.\n"
+        "Look at the output from there. If start-up is only slow, raise --start-timeout or "
+        "ROUNDEL_START_TIMEOUT."
+    )
