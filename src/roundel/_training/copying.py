@@ -8,7 +8,7 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from roundel._collectives import start
@@ -78,7 +78,7 @@ def copy_tensors(named: Named, root: int, process_set: ProcessSet) -> None:
     marked = localities_by_address()
     shares: dict[ProcessSet, Named] = {process_set: []}
     for name, tensor in named:
-        if isinstance(tensor, UninitializedTensorMixin):
+        if is_lazy(tensor):
             raise ValueError(
                 f'"{name}" belongs to a lazy module and has no values yet. '
                 "Run the model on one batch first."

@@ -42,6 +42,12 @@ def after_backward(callback: Callable[[], None]) -> Callable[[], object | None]:
     return weakref.ref(ending)
 
 
+def before_backward_returns(callback: Callable[[], None]) -> None:
+    """If this thread is inside a backward pass, nested or not, run `callback` when that ends."""
+    if graph_task() != -1:
+        _queue(callback)
+
+
 class Finale:
     """Collects what the callbacks of one backward pass leave to do, for one last callback."""
 

@@ -206,16 +206,16 @@ class Distributed(Optimizer):
 
 
 @functools.cache
-def _subclass(mixin: type[Distributed], plain: type[Optimizer]) -> type[Distributed]:
+def _subclass(mixin: type, plain: type) -> type:
     members = {"__module__": mixin.__module__, "_plain_class": plain}
-    return type(plain)(plain.__name__, (mixin, plain), members)  # type: ignore[misc,no-any-return]
+    return type(plain)(plain.__name__, (mixin, plain), members)
 
 
 def wrap(
     optimizer: Any,
     named: Sequence[tuple[str, Tensor]],
     options: Options,
-    mixin: type[Distributed] = Distributed,
+    mixin: type = Distributed,
     model: nn.Module | None = None,
 ) -> None:
     """Turn `optimizer` itself into a distributed one. No rank waits for another."""
@@ -223,7 +223,8 @@ def wrap(
     if not isinstance(optimizer, Distributed):
         optimizer._patched_step = vars(optimizer).pop("step", None)
         optimizer._masters = None
-    optimizer.__class__ = _subclass(mixin, getattr(optimizer, "_plain_class", type(optimizer)))
+    plain: type = getattr(optimizer, "_plain_class", type(optimizer))
+    optimizer.__class__ = _subclass(mixin, plain)
     optimizer._reducer = reducer
     optimizer._model = None if model is None else weakref.ref(model)
     if options.master_weights:

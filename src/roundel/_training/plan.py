@@ -28,7 +28,7 @@ class Slot:
         self.index = 0  # Its place in the plan.
         self.axes: list[int] | None = None
         if not parameter.is_contiguous():
-            axes = sorted(range(parameter.dim()), key=lambda axis: -parameter.stride(axis))
+            axes = sorted(range(parameter.dim()), key=parameter.stride().__getitem__, reverse=True)
             if parameter.detach().permute(axes).is_contiguous():
                 self.axes = axes
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -174,7 +174,7 @@ class Reducer:
             owner = _owners.get(key := id(parameter))
             if owner and owner._serial > self._serial:
                 partners.add(owner)
-            elif not isinstance(parameter, UninitializedTensorMixin):
+            elif not is_lazy(parameter):
                 owned[key], _owners[key] = parameter, self
                 if owner and owner is not self:
                     owner._cede(key, self)
