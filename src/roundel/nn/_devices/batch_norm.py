@@ -167,7 +167,8 @@ class SyncBatchNorm(_BatchNorm):
         if statistics is None:
             spread = norm_kernels.spread
             return [(x * spread(w, x) + spread(b, x)).to(x.dtype) for x, w, b in shares]
-        outputs, link = normalize(shares, statistics, self.eps, pool, replicas and replicas.link)
+        earlier = replicas.link if replicas else None
+        outputs, link = normalize(shares, statistics, self.eps, pool, earlier)
         if replicas and pool.ranks and link.requires_grad:
             replicas.link = link
         return outputs

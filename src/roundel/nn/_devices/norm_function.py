@@ -9,7 +9,7 @@ from torch import Tensor
 from roundel._collectives import gradients, start
 from roundel._collectives.process_set import ProcessSet
 from roundel.nn._devices import norm_kernels as kernels
-from roundel.nn._devices.transfer import move
+from roundel.nn._devices.transfer import add_up, move
 
 
 class Share(NamedTuple):
@@ -28,7 +28,7 @@ class Pool(NamedTuple):
 
     def total(self, parts: Sequence[Tensor], what: str) -> Tensor:
         """The sum over replicas and ranks, on the first part's device. It is differentiable."""
-        total = sum((move(part, parts[0].device) for part in parts[1:]), parts[0])
+        total = add_up(parts, parts[0].device)
         if self.ranks is not None:
             name = f"{what} of {self.name}"
             (total,) = gradients.allreduce(
@@ -40,7 +40,7 @@ class Pool(NamedTuple):
 class Statistics(NamedTuple):
     """Of the whole batch, in float64. The count stays on the device, so the host need not wait."""
 
-    count: Tensor
+    total: Tensor  # How many values each channel has.
     mean: Tensor
     variance: Tensor
 
@@ -99,7 +99,7 @@ class _Normalize(torch.autograd.Function):
         shares = _shares(flat)
         both = torch.stack([statistics.mean, (statistics.variance + eps).rsqrt()])
         ctx.scaling = [move(both.to(weight.dtype), x.device).unbind() for x, weight, _ in shares]
-        ctx.count, ctx.eps, ctx.pool = statistics.count, eps, pool
+        ctx.count, ctx.eps, ctx.pool = statistics.total, eps, pool
         ctx.save_for_backward(*flat)
         ctx.set_materialize_grads(False)
         outputs = [

@@ -26,7 +26,7 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
     if x.is_cuda:
         return torch.batch_norm_update_stats(x, None, None, 0.0)
     # Some CPU kernels add up in float32, which loses a small spread about a large mean.
-    pivot = x[(0, slice(None), *[0] * (x.dim() - 2))].to(statistics_type(x))
+    pivot = x.as_strided([x.size(1)], [x.stride(1)]).to(statistics_type(x))
     mean, variance = torch.batch_norm_update_stats(x - spread(pivot, x), None, None, 0.0)
     return pivot.double() + mean, variance
 

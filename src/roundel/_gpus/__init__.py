@@ -1,0 +1,1 @@
+"""What GPUs this host has, and whether copies between them can be trusted."""
