@@ -3,7 +3,6 @@
 import atexit
 import itertools
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterable
 
@@ -12,7 +11,7 @@ import torch
 from roundel import _log
 from roundel._collectives.objects import allgather_object
 from roundel._collectives.process_set import ProcessSet, global_process_set, not_initialized
-from roundel._engine import rendezvous
+from roundel._engine import liveness, rendezvous
 from roundel._engine.job import Job
 from roundel._engine.meeting import Meeting
 from roundel._errors import MismatchError, by_rank
@@ -82,8 +81,7 @@ def leave(how: str | None) -> None:
 
 
 def _at_exit() -> None:
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    leave(error and f"raised {type(error).__name__}: {str(error).partition(chr(10))[0]:.300}")
+    leave(liveness.uncaught_error())
 
 
 def _after_fork() -> None:
@@ -140,11 +138,13 @@ def cross_size() -> int:
 
 
 def device() -> torch.device:
-    """This rank's device: its GPU if the host has any, else the CPU."""
-    if not torch.cuda.is_available():
-        current_job("device()")
-        return torch.device("cpu")
-    return torch.device("cuda", local_rank() % torch.cuda.device_count())
+    """This rank's device: its GPU if the host has any, else the CPU.
+
+    The GPU is the one that the rank's collectives have used, else the one that the script gave
+    `torch.cuda.set_device`, else number `local_rank()` modulo those visible, which this call
+    then makes current.
+    """
+    return current_job("device()").home.device()
 
 
 def _same_everywhere(call: str, ranks: object) -> None:

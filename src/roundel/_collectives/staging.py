@@ -9,21 +9,25 @@ from torch import Tensor
 
 from roundel._kernels import native
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+_NUMPY = (np.ndarray, np.generic)
+
 
 def as_tensor(value: Any, what: str) -> Tensor:
     """`value` as a dense tensor, sharing its memory where that is possible."""
-    if isinstance(value, np.ndarray | np.generic):
+    plain = type(value) in _PLAIN
+    if not plain and isinstance(value, _NUMPY):
         return _from_numpy(np.asarray(value), what)
     if not isinstance(value, Tensor):
         raise TypeError(
             f"{what} takes tensors and NumPy arrays, not {type(value).__name__}. Wrap a number "
             "in torch.tensor(), or use broadcast_object() or allgather_object()."
         )
-    if value.layout != torch.strided or value.is_nested or value.is_quantized:
+    if value.layout is not torch.strided or value.is_nested or value.is_quantized:
         raise TypeError(f"{what} takes dense tensors. Call to_dense() or dequantize() first.")
     if not (value.is_cpu or value.is_cuda):
         raise TypeError(f"{what} takes CPU and CUDA tensors, not one on {value.device}.")
-    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if not plain and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"{what} takes plain tensors, not {type(value).__name__}.")
     return value
 

@@ -27,19 +27,14 @@ Context = dict[str, int | str] | None
 
 
 def _submit(engine: Engine, request: Request, finish: Callable[[], T], blocking: bool) -> Handle[T]:
+    engine.executor.lane.admit(request)
     engine.submit(request, background=not blocking)
     return Handle(engine, request, finish, blocking)
 
 
 def _forms(tensors: Sequence[Tensor], *, ragged: bool = False) -> tuple[Form, ...]:
-    return tuple(
-        (
-            (None, *t.shape[1:]) if ragged else tuple(t.shape),
-            t.dtype,
-            "cpu" if t.is_cpu else "cuda",
-        )
-        for t in tensors
-    )
+    forms = [(tuple(t.shape), t.dtype, "cpu" if t.is_cpu else "cuda") for t in tensors]
+    return tuple([((None, *f[0][1:]), f[1], f[2]) for f in forms] if ragged else forms)
 
 
 def reduction_spec(
@@ -50,7 +45,8 @@ def reduction_spec(
     prescale, postscale = float(prescale), float(postscale)
     if not math.isfinite(prescale) or not math.isfinite(postscale):
         raise ValueError(f"{kind}: scale factors must be finite, not {prescale} and {postscale}.")
-    for dtype in {tensor.dtype for tensor in tensors}:
+    forms = _forms(tensors)
+    for dtype in set(map(operator.itemgetter(1), forms)):
         if dtype == torch.bool and (word == "average" or prescale != 1 or postscale != 1):
             raise ValueError(
                 f"{kind}: a bool tensor cannot be averaged or scaled. Use op=Max for 'any' or "
@@ -62,7 +58,7 @@ def reduction_spec(
             raise ValueError(f"{kind}: Adasum is for allreduce of floating-point tensors only.")
         if fields.get("result") and not dtype.is_floating_point:
             raise ValueError(f"{kind}: only floating-point tensors can change dtype, not {dtype}.")
-    return Spec(kind, _forms(tensors), word, prescale, postscale, **fields)
+    return Spec(kind, forms, word, prescale, postscale, **fields)
 
 
 def _compressed(

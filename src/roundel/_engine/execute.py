@@ -1,6 +1,9 @@
 """Runs operations that every rank has agreed on, fusing neighbours where it can."""
 
+import functools
+import itertools
 import math
+import operator
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,11 +12,14 @@ import torch
 from torch import Tensor
 
 from roundel._engine.adasum import adasum
+from roundel._engine.lane import Lane
 from roundel._engine.request import Request
 from roundel._kernels.fold import Reduction
 from roundel._transport.base import HostTransport, Transport
 from roundel._transport.chain import even_counts
 from roundel._transport.shared import Solo
+
+_KIND = operator.itemgetter(1, 2)  # Of a form: its dtype and device.
 
 
 def _allocate(like: Tensor, rows: int) -> Tensor:
@@ -25,24 +31,43 @@ def _row_length(tensor: Tensor) -> int:
     return math.prod(tensor.shape[1:])
 
 
+class _Devices(dict[str, torch.device]):
+    """Where this rank keeps each kind of tensor. The GPU is chosen only when it is asked for."""
+
+    def __init__(self, lane: Lane) -> None:
+        super().__init__(cpu=torch.device("cpu"))
+        self._lane = lane
+
+    def __missing__(self, kind: str) -> torch.device:
+        return self._lane.home.settle()
+
+
 class Executor:
     def __init__(
-        self, ranks: Sequence[int], position: int, host: HostTransport, fusion_bytes: int
+        self,
+        ranks: Sequence[int],
+        position: int,
+        host: HostTransport,
+        lane: Lane,
+        fusion_bytes: int,
     ) -> None:
         self.host = host
-        self.devices = {"cpu": torch.device("cpu")}  # Where this rank keeps each kind of tensor.
+        self.lane = lane
+        self.devices = _Devices(lane)
         self._ranks = ranks
         self._position = position
         self._fusion_bytes = fusion_bytes
         self._transports: dict[str, Transport] = {"cpu": host}
 
     def abort(self) -> None:
+        self.lane.abort()
         for transport in list(self._transports.values()):
             transport.abort()
 
     def close(self) -> None:
         """Let go of segments and sockets now, whoever still holds a handle."""
         self.host, self._transports = Solo(), {}
+        self.lane.close()
 
     def batches(self, requests: list[Request]) -> Iterator[list[Request]]:
         """Cut `requests` into runs that can share one pass through the transport."""
@@ -70,7 +95,16 @@ class Executor:
             run: Callable[[list[Request]], None] = getattr(self, f"_{kind}")
             # The driver may be any thread, and the tensors may have been made in this mode.
             with torch.inference_mode():
-                run(batch)
+                if any(request.on_gpu for request in batch):
+                    self.lane.run(batch, self.host, functools.partial(self._on_gpu, run, batch))
+                else:
+                    run(batch)
+
+    def _on_gpu(
+        self, run: Callable[[list[Request]], None], batch: list[Request], transport: Transport
+    ) -> None:
+        self._transports["cuda"] = transport
+        run(batch)
 
     def _transport(self, device: str) -> Transport:
         return self._transports[device]
@@ -89,11 +123,13 @@ class Executor:
         how = self._reduction(batch[0])
         kinds: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
         for request in batch:
-            tensors = zip(request.spec.forms, request.inputs, request.outputs, strict=True)
-            for form, source, target in tensors:
-                sources, targets = kinds.setdefault(form[1:], ([], []))
-                sources.append(source)
-                targets.append(target)
+            at = 0
+            for kind, run in itertools.groupby(map(_KIND, request.spec.forms)):
+                sources, targets = kinds.setdefault(kind, ([], []))
+                end = at + len(list(run))
+                sources += request.inputs[at:end]
+                targets += request.outputs[at:end]
+                at = end
         for (_, device), (sources, targets) in kinds.items():
             transport = self._transport(device)
             if how.op == "adasum":

@@ -9,9 +9,12 @@ from collections.abc import Sequence
 
 from roundel._engine import mesh
 from roundel._engine.assembly import assemble
+from roundel._engine.device import Home
 from roundel._engine.engine import Engine
 from roundel._engine.execute import Executor
 from roundel._engine.fault import Fault
+from roundel._engine.gpu_connection import Group
+from roundel._engine.lane import Lane
 from roundel._engine.meeting import Meeting, swap
 from roundel._engine.request import Request, Spec
 from roundel._engine.roster import Card, Roster, own_card
@@ -45,6 +48,7 @@ class Job:
         except BaseException:
             self._mesh.close()
             raise
+        self.home = Home(self.roster.neighbours(self.rank).index(self.rank))
         self.watchdog = Watchdog(self.rank, self.roster, self._mesh, settings, meeting.endings)
         _jobs.add(self)
         try:
@@ -75,9 +79,13 @@ class Job:
             self._mesh.connect(self.rank, roster, listener, timeout, check)
         return roster
 
-    def open_group(self, ranks: Sequence[int]) -> Engine | None:
-        """Every rank makes the same calls in the same order, but only members wait or get one."""
-        number = next(self._numbers)
+    def open_group(self, ranks: Sequence[int], *, number: int | None = None) -> Engine | None:
+        """Every rank makes the same calls in the same order, but only members wait or get one.
+
+        Members alone may call it if they agree on a `number` of their own, 2**32 or more.
+        """
+        if number is None:
+            number = next(self._numbers)
         if self.rank not in ranks:
             return None
 
@@ -85,9 +93,16 @@ class Job:
             if fault := self.watchdog.fault_for(number, ranks, 0):
                 raise fault.error("add_process_set()" if number else "init()")
 
+        def stranded() -> bool:
+            return self.watchdog.fault_for(number, ranks, engine.rounds_played - 1) is not None
+
+        def fail(error: ConnectionError) -> None:
+            engine.abort(self.watchdog.explain(engine, error))
+
         position = ranks.index(self.rank)
         host = assemble(self.meeting, self.roster, self.settings, number, ranks, check)
-        executor = Executor(ranks, position, host, self.settings.fusion_threshold)
+        lane = Lane(self.home, Group(ranks, position, self.roster, self.settings, stranded, fail))
+        executor = Executor(ranks, position, host, lane, self.settings.fusion_threshold)
         engine = Engine(number, ranks, position, executor, self.watchdog)
         self.watchdog.engines = self.watchdog.engines | {number: engine}
         # After this nobody needs the store, which may live in a rank that is about to exit.
@@ -96,6 +111,7 @@ class Job:
 
     def close_group(self, engine: Engine) -> None:
         """Called by every member, after which the group's operations are errors."""
+        engine.executor.lane.drain()  # Once the group is gone, a peer's exit looks like a loss.
         engine.call(Request(Spec("barrier"), "end"))
         self.watchdog.engines = {n: e for n, e in self.watchdog.engines.items() if e is not engine}
         engine.close(Fault("closed", "its process set has been removed."))

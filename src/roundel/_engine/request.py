@@ -2,11 +2,15 @@
 
 import functools
 import hashlib
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from roundel._engine.lane import Fence
 
 # Operations pair up by a 64-bit key: one of these two, a count of unnamed calls, or a name's
 # hash with the top bit set.
@@ -92,12 +96,17 @@ class Request:
         if context:
             self.digest ^= hash64(repr(context).encode())
 
+        self.fence: Fence | None = None  # If it has CUDA tensors; then `done` means queued.
         self.done = False
         self.error: BaseException | None = None
         self.absent: Sequence[int] = ()  # Positions of the ranks that were in join().
         # allgather: each tensor's rows by rank. alltoall: rows received from each rank.
         # join: the rank that joined last.
         self.answer: Any = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.fence is not None or "cuda" in map(operator.itemgetter(2), self.spec.forms)
 
     @property
     def label(self) -> str:

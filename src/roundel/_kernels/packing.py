@@ -1,0 +1,142 @@
+"""Moves a list of tensors into a flat buffer and back, with casts and scaling in the same pass.
+
+On a GPU one Triton launch does it. The twins here serve every device and every dtype.
+"""
+
+import functools
+import importlib
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from roundel._kernels.fold import HALF_TYPES, Reduction, fold_in_torch
+
+ALIGNMENT = 16
+"""Tensors start at multiples of this many elements, so that a kernel can use its widest loads."""
+
+COPY = Reduction()
+_FLOATS = frozenset((*HALF_TYPES, torch.float32, torch.float64))
+
+
+def aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT
+
+
+@functools.lru_cache(maxsize=1024)
+def _offsets(lengths: tuple[int, ...]) -> tuple[int, ...]:
+    return (0, *accumulate(map(aligned, lengths[:-1])))
+
+
+class Bundle:
+    """Contiguous tensors, and the place of each in a flat buffer. The gaps hold anything.
+
+    With `raw`, the elements are bytes and the tensors may differ in dtype. With `stride`, the
+    tensors start that far apart.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], *, raw: bool = False, stride: int = 0) -> None:
+        self.tensors = tensors
+        self.dtype = torch.uint8 if raw else tensors[0].dtype
+        self.lengths = tuple([t.nbytes for t in tensors] if raw else map(Tensor.numel, tensors))
+        self.offsets = (
+            tuple(range(0, stride * len(tensors), stride)) if stride else _offsets(self.lengths)
+        )
+        self.length = self.offsets[-1] + self.lengths[-1]
+
+    def beside(self, start: int, flat: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The pieces of the tensors from `start` on, and the same stretches of `flat`."""
+        pieces, places = [], []
+        stop = start + len(flat)
+        for index in range(bisect_right(self.offsets, start) - 1, len(self.offsets)):
+            offset, tensor = self.offsets[index], self.tensors[index]
+            if offset >= stop:
+                break
+            first, end = max(offset, start), min(offset + self.lengths[index], stop)
+            if end > first:
+                whole = tensor.as_strided((tensor.numel(),), (1,)).view(self.dtype)
+                pieces.append(whole[first - offset : end - offset])
+                places.append(flat[first - start : end - start])
+        return pieces, places
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy flat tensors to others of the same dtypes and lengths."""
+    # As bytes, because some dtypes have no kernel for lists.
+    pairs = [(t, s) for t, s in zip(targets, sources, strict=True) if t.numel()]
+    if len(pairs) == 1:
+        pairs[0][0].copy_(pairs[0][1])
+    elif pairs:
+        torch._foreach_copy_(
+            [target.view(torch.uint8) for target, _ in pairs],
+            [source.view(torch.uint8) for _, source in pairs],
+        )
+
+
+def _check(tensors: Sequence[Tensor], nonfinite: Tensor | None) -> None:
+    if nonfinite is not None:
+        for tensor in tensors:
+            nonfinite |= ~tensor.isfinite().all()
+
+
+class Packer:
+    """The plain PyTorch twin of `packing_triton.TritonPacker`, which falls back on it.
+
+    Where `nonfinite` is given, it is one int32. It becomes 1 if a value, as it is written, is
+    infinite or NaN, and is left as it is otherwise.
+    """
+
+    def pack(
+        self,
+        source: Bundle,
+        start: int,
+        flat: Tensor,
+        how: Reduction = COPY,
+        nonfinite: Tensor | None = None,
+    ) -> None:
+        """Fill `flat` with `source` from `start` on, scaled as `how` says."""
+        pieces, places = source.beside(start, flat)
+        if how == COPY and source.dtype == flat.dtype:
+            copy_all(places, pieces)
+        else:
+            for piece, place in zip(pieces, places, strict=True):
+                fold_in_torch(place, [piece], how)
+        _check(places, nonfinite)
+
+    def unpack(
+        self,
+        target: Bundle,
+        start: int,
+        flats: Sequence[Tensor],
+        how: Reduction = COPY,
+        weights: Sequence[float] = (),
+        nonfinite: Tensor | None = None,
+    ) -> None:
+        """Write the fold of `flats`, which are equally long, to `target` from `start` on."""
+        folded = flats[0]
+        if len(flats) > 1 or weights or how != COPY or folded.dtype != target.dtype:
+            folded = torch.empty_like(folded, dtype=target.dtype)
+            fold_in_torch(folded, flats, how, weights)
+        pieces, places = target.beside(start, folded)
+        copy_all(pieces, places)
+        _check(places, nonfinite)
+
+
+def has_kernel(listed: torch.dtype, flat: torch.dtype, copying: bool) -> bool:
+    """Whether Triton takes the case: any arithmetic on real floats, or a copy of bytes."""
+    return (listed in _FLOATS and flat in _FLOATS) or (copying and listed == flat == torch.uint8)
+
+
+@functools.cache
+def fused_packer(device: torch.device) -> Packer | str:
+    """The packer that uses Triton, or why it cannot run on `device`, which must be current."""
+    try:
+        packer: Packer = importlib.import_module("roundel._kernels.packing_triton").TritonPacker()
+        # Triton may import and still lack a C compiler, or support for this GPU.
+        trial = torch.zeros(2, ALIGNMENT, device=device, dtype=torch.float32)
+        packer.pack(Bundle([trial[0]]), 0, trial[1])
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+    return packer

@@ -1,0 +1,235 @@
+"""One Triton launch that packs or unpacks a whole list of tensors. `packing.py` has the twin.
+
+Each tensor is cut into blocks, and a program finds its block's tensor in a table. The tables
+live on the device and are kept, since a training loop shows the same addresses at every step.
+"""
+
+import functools
+from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from roundel._kernels.fold import Reduction
+from roundel._kernels.packing import ALIGNMENT, COPY, Bundle, Packer, has_kernel
+
+_BLOCK_BYTES = 8192  # Of the wider of the two dtypes.
+_WARPS = 4
+_STEP = tl.constexpr(512)
+_TYPES = {
+    torch.uint8: tl.uint8,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
+
+
+@triton.jit
+def _pointers(address, index, dtype: tl.constexpr, whole: tl.constexpr):  # type: ignore[no-untyped-def]
+    base = address.to(tl.pointer_type(dtype))
+    if whole:
+        base = tl.multiple_of(base, 16)
+    return base + index
+
+
+@triton.jit
+def _cast(x, dtype: tl.constexpr):  # type: ignore[no-untyped-def]
+    if x.dtype != dtype and (x.dtype == tl.float64 or dtype == tl.float64):
+        x = x.to(tl.float32)  # As PyTorch does between float64 and the half types.
+    return x.to(dtype)
+
+
+@triton.jit
+def _factor(word, wide: tl.constexpr):  # type: ignore[no-untyped-def]
+    return tl.load(word).to(tl.float64, bitcast=True).to(wide)
+
+
+@triton.jit
+def _move_block(  # type: ignore[no-untyped-def]
+    listed, shift, mask, recipe, flats, nonfinite,
+    packing: tl.constexpr, read: tl.constexpr, written: tl.constexpr, wide: tl.constexpr,
+    op: tl.constexpr, block: tl.constexpr, whole: tl.constexpr,
+):  # fmt: skip
+    """`listed` is the block's address in its tensor; in a flat buffer it is `shift` bytes in."""
+    index = tl.arange(0, block)
+    flat = tl.load(recipe + 2) + shift
+    total = tl.load(_pointers(listed if packing else flat, index, read, whole), mask)
+    if wide != tl.uint8:
+        total = _cast(total, wide) * _factor(recipe + 3, wide)
+        if not packing:
+            for k in range(1, flats):
+                address = tl.load(recipe + 2 + 2 * k) + shift
+                x = tl.load(_pointers(address, index, read, whole), mask)
+                x = _cast(x, wide) * _factor(recipe + 3 + 2 * k, wide)
+                if op == "sum":
+                    total += x
+                elif op == "product":
+                    total *= x
+                elif op == "min":
+                    total = tl.where((x < total) | (x != x), x, total)
+                else:
+                    total = tl.where((x > total) | (x != x), x, total)
+        divisor = _factor(recipe, wide)
+        if divisor != 1:
+            # Triton's plain float32 division is approximate.
+            total = total / divisor if wide == tl.float64 else tl.div_rn(total, divisor)
+        total = _cast(total * _factor(recipe + 1, wide), written)
+    tl.store(_pointers(flat if packing else listed, index, written, whole), total, mask)
+    if nonfinite is not None:
+        bad = ~(tl.abs(_cast(total, wide)) < float("inf"))
+        if not whole:
+            bad &= mask
+        if tl.max(bad.to(tl.int32)):
+            tl.store(nonfinite, 1)
+
+
+@triton.jit(do_not_specialize=["tensors", "flats", "first_block", "start", "count", "crooked"])
+def _move(  # type: ignore[no-untyped-def]
+    table, recipe, nonfinite, tensors, flats, first_block, start, count, crooked,
+    packing: tl.constexpr, read: tl.constexpr, written: tl.constexpr, wide: tl.constexpr,
+    op: tl.constexpr, block: tl.constexpr,
+):  # fmt: skip
+    """`table` has four rows, with each tensor's first block, address, offset and length.
+
+    `recipe` has the divisor, the last factor, and then each flat buffer's address and factor.
+    The buffers hold `count` elements, from the offset `start` on.
+    """
+    number = first_block + tl.program_id(0)
+    low, high = tensors * 0, tensors
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(table + middle) <= number
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    at = (number - tl.load(table + low)) * block
+    place = tl.load(table + 2 * tensors + low) + at - start
+    end = tl.minimum(tl.load(table + 3 * tensors + low) - at, count - place)
+    listed = tl.load(table + tensors + low)
+    listed_width: tl.constexpr = (read if packing else written).primitive_bitwidth // 8
+    flat_width: tl.constexpr = (written if packing else read).primitive_bitwidth // 8
+    listed += at * listed_width
+    if (place >= 0) & (end >= block) & (((listed | crooked) & 15) == 0):
+        _move_block(
+            listed, place * flat_width, None, recipe, flats, nonfinite,
+            packing, read, written, wide, op, block, True,
+        )  # fmt: skip
+    else:
+        # In short steps: single loads for a whole block would take registers from every program.
+        for done in range(0, tl.minimum(end, block).to(tl.int32), _STEP):
+            index = done + tl.arange(0, _STEP)
+            _move_block(
+                listed + done * listed_width, (place + done) * flat_width,
+                (index >= -place) & (index < end), recipe, flats, nonfinite,
+                packing, read, written, wide, op, _STEP, False,
+            )  # fmt: skip
+
+
+def _upload(words: "array[int]", device: torch.device) -> Tensor:
+    host = torch.frombuffer(words, dtype=torch.int64)
+    return host.pin_memory().to(device, non_blocking=True)
+
+
+# `stream` is in the keys so that a table is filled, read and freed in one stream's order.
+@functools.lru_cache(maxsize=1024)
+def _table(
+    addresses: tuple[int, ...],
+    offsets: tuple[int, ...],
+    lengths: tuple[int, ...],
+    block: int,
+    device: torch.device,
+    stream: int,
+) -> tuple[Tensor, list[int]]:
+    firsts = [0, *accumulate([-(-length // block) for length in lengths])]
+    return _upload(array("q", [*firsts[:-1], *addresses, *offsets, *lengths]), device), firsts
+
+
+@functools.lru_cache(maxsize=1024)
+def _recipe(
+    addresses: tuple[int, ...],
+    how: Reduction,
+    weights: tuple[float, ...],
+    device: torch.device,
+    stream: int,
+) -> Tensor:
+    numbers = array("d", [how.divisor, how.postscale])
+    for weight in weights or [1.0] * len(addresses):
+        numbers.extend((0.0, how.prescale * weight))
+    words = array("q", numbers.tobytes())
+    words[2::2] = array("q", addresses)
+    return _upload(words, device)
+
+
+def _launch(
+    packing: bool,
+    bundle: Bundle,
+    start: int,
+    flats: Sequence[Tensor],
+    how: Reduction,
+    weights: Sequence[float],
+    nonfinite: Tensor | None,
+) -> None:
+    flat = flats[0]
+    count, device = flat.numel(), flat.device
+    if not count:
+        return
+    block = _BLOCK_BYTES // max(bundle.dtype.itemsize, flat.dtype.itemsize)
+    stream = triton.runtime.driver.active.get_current_stream(device.index)
+    offsets, listed = bundle.offsets, tuple(map(Tensor.data_ptr, bundle.tensors))
+    table, firsts = _table(listed, offsets, bundle.lengths, block, device, stream)
+    head, tail = bisect_right(offsets, start) - 1, bisect_right(offsets, start + count - 1) - 1
+    first = min(firsts[head] + (start - offsets[head]) // block, firsts[head + 1])
+    end = min(firsts[tail] - (offsets[tail] - start - count) // block, firsts[tail + 1])
+    if end <= first:
+        return
+    addresses = tuple(map(Tensor.data_ptr, flats))
+    recipe = _recipe(addresses, how, tuple(weights), device, stream)
+    crooked = int(bool(start % ALIGNMENT) or any(address % 16 for address in addresses))
+    dtypes = (bundle.dtype, flat.dtype) if packing else (flat.dtype, bundle.dtype)
+    wide: Any = tl.float64 if torch.float64 in dtypes else tl.float32
+    if flat.dtype == torch.uint8:
+        wide, nonfinite = tl.uint8, None
+    _move[(end - first,)](
+        table, recipe, nonfinite, len(listed), len(flats), first, start, count, crooked,
+        packing, _TYPES[dtypes[0]], _TYPES[dtypes[1]], wide,
+        how.op if len(flats) > 1 else "sum", block,
+        num_warps=_WARPS,
+        enable_fp_fusion=False,  # Or the last bit would depend on which branch an element takes.
+    )  # fmt: skip
+
+
+class TritonPacker(Packer):
+    """The tensors' device must be current."""
+
+    def pack(
+        self,
+        source: Bundle,
+        start: int,
+        flat: Tensor,
+        how: Reduction = COPY,
+        nonfinite: Tensor | None = None,
+    ) -> None:
+        if has_kernel(source.dtype, flat.dtype, how == COPY):
+            _launch(True, source, start, [flat], how, (), nonfinite)
+        else:
+            super().pack(source, start, flat, how, nonfinite)
+
+    def unpack(
+        self,
+        target: Bundle,
+        start: int,
+        flats: Sequence[Tensor],
+        how: Reduction = COPY,
+        weights: Sequence[float] = (),
+        nonfinite: Tensor | None = None,
+    ) -> None:
+        if has_kernel(target.dtype, flats[0].dtype, how == COPY and len(flats) == 1):
+            _launch(False, target, start, flats, how, weights, nonfinite)
+        else:
+            super().unpack(target, start, flats, how, weights, nonfinite)
