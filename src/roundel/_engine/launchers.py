@@ -43,6 +43,8 @@ def detect(settings: Settings, environ: Mapping[str, str] = os.environ) -> list[
     env = {name: text.strip() for name, text in environ.items() if text.strip()}
     readers: list[Callable[[Mapping[str, str]], Launch | None]]
     readers = [lambda _: _roundel(settings), _torchrun, _open_mpi, _hydra, _srun, _other_pmi]
+    if "TORCHELASTIC_RUN_ID" in env:  # `roundel run` removes it, so torchrun came later.
+        readers[:2] = readers[1::-1]
     launches, problems = [], []
     for reader in readers:
         try:
@@ -51,7 +53,7 @@ def detect(settings: Settings, environ: Mapping[str, str] = os.environ) -> list[
         except _HalfSet as problem:
             problems.append(str(problem))
     # Job scripts often export some of torchrun's variables and then call srun.
-    if problems and all(launch.size == 1 for launch in launches):
+    if problems and all(launch.job == "alone" for launch in launches):
         raise StartupError(problems[0])
     for launch in launches:
         if not 0 <= launch.rank < launch.size:

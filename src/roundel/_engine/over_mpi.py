@@ -78,7 +78,7 @@ def share_store(comm: Any, settings: Settings) -> tuple[dist.Store, str]:
     store = answer = None
     if comm.rank == 0:
         # An address that both hosts have, such as Docker's 172.17.0.1, leads nowhere.
-        _, name, theirs = next((c for c in cards if c[0] != cards[0][0]), (None, None, None))
+        _, name, theirs = next((c for c in cards if c[0] != cards[0][0]), ("", "", []))
         others = [name, *(a for a in theirs if a not in own)] if name else []
         try:
             address = addresses.choose(others, settings.gloo_iface)

@@ -3,13 +3,15 @@
 import argparse
 import math
 import os
+import shlex
 import shutil
+import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from roundel._launch import api, hosts
-from roundel._launch.options import Elasticity, LaunchError, Options
+from roundel._launch.options import Elasticity, LaunchError, Options, UsageError
 
 
 def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
@@ -26,7 +28,29 @@ def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], 
     return convert
 
 
+def _stop_at_the_command(parser: argparse.ArgumentParser) -> None:
+    """argparse would read the command's own flags too, and refuse those that it finds ambiguous."""
+    parse = parser.parse_known_args
+
+    def parse_known_args(args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+        words, at = list(sys.argv[1:] if args is None else args), 0
+        takes = {
+            flag: action.nargs if isinstance(action.nargs, int) else 1
+            for action in parser._actions
+            for flag in action.option_strings
+        }
+        while at < len(words) and words[at].startswith("-") and words[at] != "--":
+            abbreviated = (count for flag, count in takes.items() if flag.startswith(words[at]))
+            at += 1 + takes.get(words[at], next(abbreviated, 0))
+        given, unknown = parse(words[:at], namespace)
+        given.command = words[at + (words[at : at + 1] == ["--"]) :]
+        return given, unknown
+
+    parser.parse_known_args = parse_known_args  # type: ignore[method-assign, assignment]
+
+
 def add_shared(parser: argparse.ArgumentParser) -> None:
+    _stop_at_the_command(parser)
     count, seconds = number(int, 1, hosts.MAX_RANKS), number(float, 0.001, 10**7)
     add = parser.add_argument
     add(
@@ -86,6 +110,13 @@ def add_shared(parser: argparse.ArgumentParser) -> None:
         "(default: the one that routes to the others)",
     )
 
+    add(
+        "--mpi-args",
+        type=shlex.split,
+        metavar="WORDS",
+        help='with --mpi, more flags for mpirun, as in --mpi-args="--oversubscribe"',
+    )
+
     add = parser.add_argument_group("elastic training").add_argument
     add("--min-np", "--min-num-proc", type=count, metavar="N", help="the fewest ranks to train on")
     add("--max-np", "--max-num-proc", type=count, metavar="N", help="the most ranks to train on")
@@ -126,7 +157,8 @@ def to_options(given: argparse.Namespace, settings: Mapping[str, object], **more
         **settings,
     }
     if given.ssh_identity_file and not os.path.exists(os.path.expanduser(given.ssh_identity_file)):
-        raise LaunchError(f"The ssh identity file {given.ssh_identity_file} does not exist.", 2)
+        raise UsageError(f"The ssh identity file {given.ssh_identity_file} does not exist.")
+    more.setdefault("mpi_args", given.mpi_args or ())
     return Options(
         ranks=given.num_proc,
         hosts=hosts.from_arguments(given.hosts, given.hostfile),
@@ -147,10 +179,10 @@ def _elasticity(given: argparse.Namespace) -> Elasticity | None:
         return None
     sizes = [size for size in (given.min_np, given.num_proc, given.max_np) if size]
     if sizes != sorted(sizes):
-        raise LaunchError("--min-np, -np and --max-np must be in rising order.", 2)
+        raise UsageError("--min-np, -np and --max-np must be in rising order.")
     cooldown = given.blacklist_cooldown_range
     if cooldown and cooldown[0] > cooldown[1]:
-        raise LaunchError("--blacklist-cooldown-range takes the lower number first.", 2)
+        raise UsageError("--blacklist-cooldown-range takes the lower number first.")
     return Elasticity(
         min_ranks=given.min_np,
         max_ranks=given.max_np,
@@ -163,15 +195,15 @@ def _elasticity(given: argparse.Namespace) -> Elasticity | None:
 
 def launch(program: str, words: Sequence[str], options: Callable[[], Options]) -> int:
     """Run the command `words`, print why it failed if it did, and return the exit status."""
-    command = list(words[1:] if words[:1] == ["--"] else words)
+    command = list(words)
     try:
         if not command:
-            raise LaunchError("Give the command that each rank runs, as in: python train.py", 2)
+            raise UsageError("Give the command that each rank runs, as in: python train.py")
         if command[0].endswith(".py") and not shutil.which(command[0]):
             command.insert(0, sys.executable)
         api.run_command(command, options())
     except LaunchError as error:
-        if error.status != 141 or not error.interrupted_by:  # `| head` has seen enough.
+        if error.interrupted_by != signal.SIGPIPE:  # `| head` has seen enough.
             print(f"{program}: {error}", file=sys.stderr)
         return error.status
     return 0

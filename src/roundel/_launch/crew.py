@@ -20,7 +20,7 @@ from roundel._engine import addresses, stores
 from roundel._engine.liveness import describe_exit
 from roundel._errors import StartupError
 from roundel._launch.connection import Connection, Event
-from roundel._launch.options import LaunchError, Options, as_variables
+from roundel._launch.options import LaunchError, Options, UsageError, as_variables
 from roundel._launch.output import Console
 from roundel._launch.signed import SECRET_VARIABLE
 
@@ -31,6 +31,11 @@ _HOST_TIMEOUT = 30.0
 _NOT_CARRIED = re.compile(
     r"_|HOME|HOST|HOSTNAME|USER|LOGNAME|SHELL|SHLVL|MAIL|OLDPWD|TMPDIR|DISPLAY|XAUTHORITY"
     r"|KRB5CCNAME|SLURMD_NODENAME|XDG_RUNTIME_DIR|(SSH|DBUS|XDG_SESSION)_.*"
+)
+# These would place a worker in the job, if any, that the launcher itself is a rank of.
+_OUTER = re.compile(
+    r"(ROUNDEL|HOROVOD)_(RANK|SIZE|HOSTNAME|ELASTIC|GLOO_RENDEZVOUS_.*)"
+    r"|TORCHELASTIC_.*|(LOCAL_|GROUP_)?RANK|(LOCAL_)?WORLD_SIZE"
 )
 
 
@@ -75,7 +80,9 @@ class Crew:
         self.secret = secrets.token_hex(32)
         self.running: dict[str, str] = {}  # Each worker's host.
         self.hosts: dict[str, Connection] = {}
-        self._environment = options.environment()
+        self._environment = {
+            name: text for name, text in options.environment().items() if not _OUTER.fullmatch(name)
+        }
         given = any(self._environment.get(name) for name in as_variables({"start_timeout": 0}))
         self._host_timeout = self.settings.start_timeout if given else _HOST_TIMEOUT
         self._deadlines: dict[str, float] = {}  # Of the hosts that are yet to answer.
@@ -113,7 +120,7 @@ class Crew:
         """Reach all of `hosts`, before any worker runs, or raise with each one that failed."""
         for host in hosts:
             self.add_host(host)
-        failures = []
+        failures: list[str] = []
         while self._deadlines:
             # Once the job cannot start, wait only for the hosts that fail in the same way.
             news = self.next(1 if failures else None)
@@ -153,7 +160,7 @@ class Crew:
         variables: Mapping[str, str],
         *,
         threads: int,
-        label: str | None,
+        label: str,
         digits: int = 1,
         stdin: bool = False,
     ) -> None:
@@ -182,6 +189,11 @@ class Crew:
             stdin=connection.stdin if stdin else None,
             columns=columns,
         )
+
+    def carried_names(self) -> list[str]:
+        """The variables that a worker must pass on, if it starts ranks on other hosts itself."""
+        names = [name for name in self._environment if not _NOT_CARRIED.fullmatch(name)]
+        return sorted({*names, "OMP_NUM_THREADS", "PYTHONUNBUFFERED", SECRET_VARIABLE})
 
     def signal(self, number: int, worker: str | None = None) -> None:
         """Signal a worker, or all of them, together with the helpers in their process groups."""
@@ -307,4 +319,4 @@ def _working_folder() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:
-        raise LaunchError("The working folder no longer exists.", 2) from None
+        raise UsageError("The working folder no longer exists.") from None

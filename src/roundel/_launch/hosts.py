@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from roundel._engine import slurm
-from roundel._launch.options import LaunchError
+from roundel._launch.options import UsageError
 
 MAX_RANKS = 2**16
 MAX_FILE_BYTES = 2**22
@@ -36,16 +36,15 @@ class Place(NamedTuple):
 def place(hosts: Mapping[str, int], ranks: int | None) -> list[Place]:
     """Fill one host after another. Without `hosts`, every rank is on this one."""
     if ranks is None and not hosts:
-        raise LaunchError("Say how many ranks to start with -np, or where with -H.", 2)
+        raise UsageError("Say how many ranks to start with -np, or where with -H.")
     size = sum(hosts.values()) if ranks is None else ranks
     if not 1 <= size <= MAX_RANKS:
-        raise LaunchError(f"A job has from 1 to {MAX_RANKS} ranks, not {size}.", 2)
+        raise UsageError(f"A job has from 1 to {MAX_RANKS} ranks, not {size}.")
     hosts = hosts or {"localhost": size}
     if size > sum(hosts.values()):
-        raise LaunchError(
+        raise UsageError(
             f"{size} ranks do not fit in the {sum(hosts.values())} slots of the hosts. "
-            "Lower -np, or give more slots as HOST:SLOTS.",
-            2,
+            "Lower -np, or give more slots as HOST:SLOTS."
         )
     places: list[Place] = []
     crossing: Counter[int] = Counter()
@@ -59,7 +58,7 @@ def place(hosts: Mapping[str, int], ranks: int | None) -> list[Place]:
 
 def from_arguments(hosts: str | None, hostfile: str | None) -> dict[str, int]:
     if hosts is not None and hostfile is not None:
-        raise LaunchError("Give either hosts or a host file, not both.", 2)
+        raise UsageError("Give either hosts or a host file, not both.")
     if hostfile is not None:
         return parse(read_text(hostfile, "host file"), hostfile)
     return {} if hosts is None else parse(hosts, "the host list")
@@ -71,9 +70,9 @@ def read_text(path: str, what: str) -> str:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise LaunchError(f"Cannot read the {what} {path}: {error.strerror}.", 2) from None
+        raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
-        raise LaunchError(f"The {what} {path} is larger than {MAX_FILE_BYTES >> 20} MB.", 2)
+        raise UsageError(f"The {what} {path} is larger than {MAX_FILE_BYTES >> 20} MB.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return data.decode("utf-16" if wide else "utf-8-sig")
@@ -94,9 +93,9 @@ def parse(text: str, source: str, default_slots: int = 1, empty_ok: bool = False
                     raise ValueError(f"a job has {MAX_RANKS} slots at most.")
         except ValueError as error:
             where = source if source == "the host list" else f"{source}, line {number}"
-            raise LaunchError(f"In {where}: {error}", 2) from None
+            raise UsageError(f"In {where}: {error}") from None
     if not +hosts and not empty_ok:
-        raise LaunchError(f"There is no host with a slot in {source}. {_FORMS}", 2)
+        raise UsageError(f"There is no host with a slot in {source}. {_FORMS}")
     return dict(+hosts)
 
 

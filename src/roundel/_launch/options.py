@@ -19,6 +19,13 @@ class LaunchError(RoundelError):
         self.interrupted_by = interrupted_by  # The signal that the launcher itself got.
 
 
+class UsageError(LaunchError):
+    """What was asked for is not a job that could run."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, 2)
+
+
 @dataclass(frozen=True)
 class Elasticity:
     min_ranks: int | None = None
@@ -36,6 +43,7 @@ class Options:
     elasticity: Elasticity | None = None
     # For the ranks, by the names of `Settings`' fields. They win over the environment.
     settings: Mapping[str, object] = field(default_factory=dict)
+    torch_variables: bool = True  # RANK, MASTER_ADDR and the rest, for init_process_group.
     stop_timeout: float = 10.0  # Between asking ranks to end and killing them.
 
     ssh_port: int | None = None
@@ -57,7 +65,7 @@ class Options:
         try:
             return Settings.from_environment(self.environment())
         except ValueError as error:
-            raise LaunchError(str(error), 2) from None
+            raise UsageError(str(error)) from None
 
 
 def as_variables(settings: Mapping[str, object]) -> dict[str, str]:

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TextIO
 
-from roundel._launch.options import LaunchError, Options
+from roundel._launch.options import Options, UsageError
 
 STREAMS = ("stdout", "stderr")
+ALL = "all"  # The label of a worker that speaks for every rank, and tags its own lines.
 
 _PIECE = re.compile(rb"\r*[^\r\n]*\r*\n|\r*[^\r\n]+")
 # What takes the cursor back or wipes the line has to come before the tag.
@@ -153,13 +154,13 @@ class Console:
         self._thread = threading.Thread(target=self._flush, name="roundel-output", daemon=True)
         self._thread.start()
 
-    def add(self, worker: str, label: str | None, digits: int = 1) -> dict[str, int | None]:
+    def add(self, worker: str, label: str, digits: int = 1) -> dict[str, int | None]:
         """Expect a worker's output, tagged with `label`. Returns each stream's terminal width."""
         options, sources = self._options, {}
-        plain = label is None or (options.plain_rank_0 and label == "0")
+        plain = label == ALL or (options.plain_rank_0 and label == "0")
         for stream in STREAMS:
             tag = "" if plain else options.tag.format(rank=label, stream=stream)
-            copy = None if label is None else self._open_copy(label.zfill(digits), stream)
+            copy = self._open_copy(label.zfill(digits), stream)
             sources[stream] = Source(self._sinks[stream], tag, options.timestamps, copy)
         self._sources = self._sources | {worker: sources}
         return {stream: source.columns() for stream, source in sources.items()}
@@ -172,7 +173,7 @@ class Console:
             folder.mkdir(parents=True, exist_ok=True)
             return (folder / stream).open("wb", buffering=0)
         except OSError as error:
-            raise LaunchError(f"Cannot write output to {folder}: {error.strerror}.", 2) from None
+            raise UsageError(f"Cannot write output to {folder}: {error.strerror}.") from None
 
     def feed(self, worker: str, stream: str, data: bytes) -> None:
         with self._lock:

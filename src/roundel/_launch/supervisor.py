@@ -1,20 +1,23 @@
 """Runs a job of fixed size: every rank starts once, and the first failure ends them all."""
 
 import re
+import shlex
 import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from roundel._errors import name_ranks
-from roundel._launch import hosts
+from roundel._launch import hosts, mpirun
 from roundel._launch.crew import Crew, Exited, HostLost, Interrupted, interruption
-from roundel._launch.options import LaunchError, as_variables
+from roundel._launch.options import LaunchError, UsageError, as_variables
+from roundel._launch.output import ALL
 
 _GRACE = 3.0  # Peers of a failed rank raise within 2 s, and may have something to save.
 _TRACEBACK = "Traceback (most recent call last):"
 _CONSEQUENCE = re.compile(r"\b(PeerLostError|HorovodInternalError)\b")
 _LINES_SHOWN = 60
+_MPIRUN = "mpirun"
 
 
 def supervise(
@@ -29,28 +32,65 @@ def supervise(
     """
     options = crew.options
     if options.elasticity:
-        raise LaunchError("This version cannot run elastic jobs. Give -np and fixed hosts.", 2)
+        raise UsageError("This version cannot run elastic jobs. Give -np and fixed hosts.")
     places = hosts.place(options.hosts, options.ranks)
     counts = Counter(place.hostname for place in places)
-    crew.connect(counts)
-    crew.open_store()
-    rendezvous = {"gloo_rendezvous_addr": crew.address, "gloo_rendezvous_port": crew.port}
-    common = {**prepare(), **as_variables(rendezvous | {"elastic": False})}
+    if crew.settings.controller == "mpi":
+        crew.connect(["localhost"])
+        crew.open_store(towards=counts)
+        _start_mpirun(crew, command, counts, prepare())
+    else:
+        crew.connect(counts)
+        crew.open_store()
+        _start_ranks(crew, command, places, prepare())
+    if failures := _watch(crew):
+        raise explain(failures, name_hosts=len(counts) > 1)
+    return len(places)
+
+
+def _start_ranks(
+    crew: Crew, command: Sequence[str], places: Sequence[hosts.Place], common: Mapping[str, str]
+) -> None:
+    counts = Counter(place.hostname for place in places)
     threads = {host: crew.threads_each(host, counts) for host in counts}
+    indices = {host: index for index, host in enumerate(counts)}
+    rendezvous = {"gloo_rendezvous_addr": crew.address, "gloo_rendezvous_port": crew.port}
     for place in places:
+        variables = {**common, **as_variables(rendezvous | place._asdict())}
+        if crew.options.torch_variables:
+            variables |= {
+                "RANK": str(place.rank),
+                "WORLD_SIZE": str(place.size),
+                "LOCAL_RANK": str(place.local_rank),
+                "LOCAL_WORLD_SIZE": str(place.local_size),
+                "GROUP_RANK": str(indices[place.hostname]),
+                "MASTER_ADDR": crew.address,
+                "MASTER_PORT": str(crew.port),
+                "TORCHELASTIC_USE_AGENT_STORE": "True",  # Rank 0 is not to serve a store there.
+            }
         crew.spawn(
             str(place.rank),
             place.hostname,
             command,
-            common | as_variables(place._asdict()),
+            variables,
             threads=threads[place.hostname],
             label=str(place.rank),
             digits=len(str(len(places) - 1)),
             stdin=place.rank == 0,
         )
-    if failures := _watch(crew):
-        raise explain(failures, name_hosts=len(counts) > 1)
-    return len(places)
+
+
+def _start_mpirun(
+    crew: Crew, command: Sequence[str], counts: Mapping[str, int], common: Mapping[str, str]
+) -> None:
+    exported = [*crew.carried_names(), *common]
+    words, variables = mpirun.command(crew.options, counts, exported, crew.settings.gloo_iface)
+    crew.note(shlex.join(words))
+    threads = crew.threads_each("localhost", {"localhost": max(counts.values())})
+    variables |= common
+    crew.spawn(
+        _MPIRUN, "localhost", [*words, *command], variables, threads=threads, label=ALL, stdin=True
+    )
 
 
 def _watch(crew: Crew) -> list[Exited | HostLost]:
@@ -81,13 +121,16 @@ def explain(failures: Sequence[Exited | HostLost], name_hosts: bool) -> LaunchEr
     if isinstance(cause, HostLost):
         who = name_ranks(map(int, cause.workers))
         return LaunchError(f"Lost the host {cause.host}, with {who}: {cause.why}")
+    status = cause.code if cause.code > 0 else 128 - cause.code
+    if cause.worker == _MPIRUN:
+        return LaunchError(f"The job failed: mpirun {cause.how}. The cause is above.", status)
     where = f" (on {cause.host})" if name_hosts else ""
     text = f"The job failed because rank {cause.worker}{where} {cause.how}."
     if cause.code == -signal.SIGKILL:
         text += " If nobody killed it, the host may be out of memory: see `dmesg`."
     if words := _last_words(cause):
         text += f" Its last words:\n{words}"
-    return LaunchError(text, cause.code if cause.code > 0 else 128 - cause.code)
+    return LaunchError(text, status)
 
 
 def _is_consequence(failure: Exited | HostLost) -> bool:

@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 
-from roundel._engine import stores
+from roundel._engine import launchers, stores
 from roundel._launch import signed
 from roundel._settings import Settings
 
@@ -21,8 +21,9 @@ def main() -> None:
     settings, secret = Settings.from_environment(), os.environ[signed.SECRET_VARIABLE]
     address, port = json.loads(os.environ[STORE_VARIABLE])
     store = stores.connect(address, port, settings.start_timeout, "the launcher")
+    rank = launchers.detect(settings)[0].rank
     path, call = signed.get(store, TASK_KEY, secret)
     sys.path += [folder for folder in path if folder not in sys.path]
     function, args, kwargs = pickle.loads(call)
     result = function(*args, **kwargs)
-    signed.put(store, result_key(settings.rank or 0), signed.dumps(result), secret)
+    signed.put(store, result_key(rank), signed.dumps(result), secret)

@@ -6,6 +6,7 @@ and keeps the order of a sum independent of where in a fused buffer an element l
 
 import contextlib
 import time
+import weakref
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any, Protocol
@@ -79,7 +80,13 @@ class MpiLink:
         from mpi4py import MPI
 
         self._mpi = MPI
-        self._comm = parent.Create_group(parent.group.Incl(list(members)), tag % 32768)
+        everyone = parent.Get_group()
+        group = everyone.Incl(list(members))
+        self._comm = parent.Create_group(group, tag % 32767)
+        group.Free()
+        everyone.Free()
+        # MPICH has about 2,000 communicators to give. At exit, MPI_Finalize frees them.
+        weakref.finalize(self, self._comm.free).atexit = False
         self._unfinished: dict[int, Any] = {}
         self._aborted = False
 

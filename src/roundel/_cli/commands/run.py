@@ -24,12 +24,18 @@ def register(commands: Any) -> None:
         default="all",
         help="whose lines start with their rank: all (default), all but rank 0's, or none",
     )
+    parser.add_argument(
+        "--mpi",
+        action="store_true",
+        help="start the ranks with mpirun, and send data between hosts over MPI (needs mpi4py)",
+    )
     parser.set_defaults(run=run)
 
 
 def run(given: argparse.Namespace) -> int:
     def options() -> Options:
         tag = "" if given.tag == "none" else TAG
-        return arguments.to_options(given, {}, tag=tag, plain_rank_0=given.tag == "others")
+        settings = {"controller": "mpi"} if given.mpi else {}
+        return arguments.to_options(given, settings, tag=tag, plain_rank_0=given.tag == "others")
 
     return arguments.launch("roundel", given.command, options)

@@ -1,0 +1,1 @@
+"""Helpers that outside code imports from Horovod."""
