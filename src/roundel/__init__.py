@@ -1,5 +1,6 @@
 """Train one model on many processes, GPUs and hosts."""
 
+from roundel import _c10d
 from roundel._collectives.compression import Compression
 from roundel._collectives.handle import Handle, poll, synchronize
 from roundel._collectives.lifecycle import (
@@ -123,6 +124,8 @@ __all__ = [
     "size",
     "synchronize",
 ]
+
+_c10d.register()
 
 
 def __getattr__(name):  # type: ignore[no-untyped-def]

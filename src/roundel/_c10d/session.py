@@ -1,0 +1,67 @@
+"""The job behind torch.distributed's default group. It is apart from that of `roundel.init()`."""
+
+import atexit
+import dataclasses
+import os
+import socket
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+from roundel import _log
+from roundel._collectives.process_set import ProcessSet
+from roundel._engine import addresses
+from roundel._engine.engine import Engine
+from roundel._engine.job import Job
+from roundel._engine.liveness import uncaught_error
+from roundel._engine.meeting import Meeting, swap
+from roundel._engine.request import hash64
+from roundel._settings import Settings
+
+
+class Session:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        settings = dataclasses.replace(Settings.from_environment(), start_timeout=timeout)
+        _log.configure(settings)
+        # The agent's store outlives a group, so a later one must not see this one's keys.
+        store = dist.PrefixStore(str(store.add(f"generation/{rank}", 1)), store)
+        address = _address(store, rank, size, settings)
+        self.job = Job(Meeting(rank, size, store, address, _endings(store, settings)), settings)
+        self.world = _as_set(self.job.world)
+        atexit.register(self.close)
+
+    def open(self, name: str, ranks: Sequence[int]) -> ProcessSet:
+        """Called by `ranks` alone, in any thread. `name` is theirs for this group only."""
+        number = hash64(f"{name} {list(ranks)}".encode()) >> 12 | 1 << 52
+        engine = self.job.open_group(list(ranks), number=number)
+        assert engine is not None
+        return _as_set(engine)
+
+    def close(self, how: str | None = None) -> None:
+        atexit.unregister(self.close)
+        for error in self.job.close(how or uncaught_error()):
+            _log.log.warning("%s", error)
+
+
+def _as_set(engine: Engine) -> ProcessSet:
+    members = ProcessSet(engine.ranks)
+    members.process_set_id, members._engine = engine.number, engine
+    return members
+
+
+def _address(store: dist.Store, rank: int, size: int, settings: Settings) -> str:
+    own, timeout = socket.gethostname(), settings.start_timeout
+    names = swap(store, "host", rank, range(size), own, timeout, lambda _: None)
+    others = [name for name in dict.fromkeys(names) if name != own]
+    if others and (master := os.environ.get("MASTER_ADDR")):
+        others.insert(0, master)
+    return addresses.choose(others, settings.gloo_iface or os.environ.get("GLOO_SOCKET_IFNAME"))
+
+
+def _endings(store: dist.Store, settings: Settings) -> dist.Store | None:
+    """Where Roundel's launcher says how ranks ended, if this is its store."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore) and store.port == settings.gloo_rendezvous_port:
+        return dist.PrefixStore("roundel/ended", store)
+    return None

@@ -1,0 +1,22 @@
+import contextlib
+import itertools
+import os
+
+import torch.distributed as dist
+
+import roundel
+
+
+@contextlib.contextmanager
+def default_group(backend, _count=itertools.count()):  # noqa: B008
+    """torch.distributed among the ranks of the running job, through the test's store."""
+    host, port = (os.environ[f"ROUNDEL_GLOO_RENDEZVOUS_{part}"] for part in ("ADDR", "PORT"))
+    prefix = roundel.broadcast_object(f"{os.getpid()}/{next(_count)}")
+    store = dist.PrefixStore(prefix, dist.TCPStore(host, int(port)))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group(backend, store=store, rank=roundel.rank(), world_size=roundel.size())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        del os.environ["GLOO_SOCKET_IFNAME"]
