@@ -31,8 +31,9 @@ def interleave(
 
     repeats = {}
     for name, call in contenders.items():
-        turn(call, 2)
-        repeats[name] = max(1, round(turn_seconds / turn(call, 3)))
+        turn(call, 1)
+        once = turn(call, 1)
+        repeats[name] = max(1, round(turn_seconds / turn(call, 5))) if once < turn_seconds else 1
     times: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
     for index in range(turns):

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import os
 import signal
+import sys
 from array import array
 from pathlib import Path
 
@@ -60,6 +61,14 @@ def describe_exit(code: int) -> str:
     with contextlib.suppress(ValueError):
         return f"was killed by {signal.Signals(-code).name}"
     return f"was killed by signal {-code}"
+
+
+def uncaught_error() -> str | None:
+    """At exit, words to follow "rank 3" for the exception that ended the program, if one did."""
+    if (error := getattr(sys, "last_value", None)) is None or hasattr(sys, "ps1"):
+        return None
+    first_line = str(error).partition("\n")[0]
+    return f"raised {type(error).__name__}: {first_line:.300}".removesuffix(": ")
 
 
 def local_ending(pid: int) -> str | None:

@@ -1,6 +1,5 @@
 """The thread that notices lost peers and deadlocks, and ends the waits that they would prolong."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from roundel._engine.stalls import Stalls
 from roundel._engine.timeline import Timeline
 from roundel._engine.tracer import Tracer
 from roundel._errors import name_ranks
+from roundel._log import log
 from roundel._settings import Settings
 
 _TICK = 0.25
@@ -63,11 +63,21 @@ class Watchdog:
                 mesh.close()
                 raise
         self._stopping = False
+        self._inquiries: list[threading.Thread] = []
         self._pulse = liveness.Pulse(mesh, self._beat, settings.stall_check_time_seconds / 2)
         self._thread = threading.Thread(target=self._run, name="roundel-watchdog", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
+        try:
+            self._watch()
+        except Exception as error:  # Unwatched, the next fault would be a hang.
+            log.exception("The watchdog failed.")
+            self._declare(None, Fault("broken", f"rank {self._rank}'s watchdog raised {error!r}."))
+            for engine in self.engines.values():
+                engine.abort(self._verdicts[None])
+
+    def _watch(self) -> None:
         last, reviewed = time.monotonic(), 0.0
         while not self._stopping:
             busy = any(self._now - loss.at < 2 * _INQUEST for loss in self.losses.values())
@@ -91,7 +101,11 @@ class Watchdog:
         if message is None:
             if peer not in self.losses:
                 self._record(peer, None)
-                threading.Thread(target=self._inquire, args=[peer], daemon=True).start()
+                inquiry = threading.Thread(
+                    target=self._inquire, args=[peer], name="roundel-inquiry", daemon=True
+                )
+                self._inquiries.append(inquiry)
+                inquiry.start()
             return
         self._heard[peer] = self._now
         if "goodbye" in message:
@@ -129,12 +143,14 @@ class Watchdog:
         """Learn how `peer` ended. On a thread of its own, since the store may be cut off too."""
         card, how = self._roster.cards[peer], None
         deadline = time.monotonic() + (_INQUEST if self._endings else _GRACE)
-        while not how and time.monotonic() < deadline:
+        while not how and not self._stopping and time.monotonic() < deadline:
             if peer in self._roster.neighbours(self._rank):
                 how = liveness.local_ending(card.pid)
-            with contextlib.suppress(dist.DistError):
-                if not how and self._endings and self._endings.check([card.worker]):
-                    how = self._endings.get(card.worker).decode(errors="replace")
+            try:
+                if not how and (endings := self._endings) and endings.check([card.worker]):
+                    how = endings.get(card.worker).decode(errors="replace")
+            except dist.DistError:  # The launcher is gone as well.
+                self._endings = None
             time.sleep(_BUSY_TICK * (not how))
         if how:
             self.losses[peer].fault = peers_lost(f"{self._who([peer])} {how}")
@@ -199,6 +215,9 @@ class Watchdog:
         self._stopping = True
         self._mesh.wake()
         self._thread.join()
+        deadline = time.monotonic() + _INQUEST
+        for inquiry in self._inquiries:  # One that left PyTorch during the exit would abort it.
+            inquiry.join(deadline - time.monotonic())
         self._pulse.stop()
         for rank, loss in self.losses.items():
             # If this rank leaves because another died, its peers should blame that one.

@@ -1,0 +1,75 @@
+"""The engine on real hosts: network namespaces, with links that can be slow or cut."""
+
+import os
+import time
+
+import psutil
+import pytest
+import torch
+
+import roundel
+from tests.support.hosts import Cluster
+from tests.support.ranks import Ended
+
+PAYLOAD = 2**23
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(2) as hosts:
+        yield hosts
+
+
+@pytest.mark.parametrize(
+    ("call", "payloads"),
+    [
+        (roundel.allreduce_, 1),
+        (lambda x: roundel.allreduce_(x, compression=roundel.Compression.fp16), 0.5),
+        (roundel.reducescatter, 0.4),
+        (lambda x: roundel.allgather(x[: len(x) // 5]), 0.6),
+        (lambda x: roundel.broadcast_(x, 1), 1),
+    ],
+    ids=["allreduce", "float16", "reducescatter", "allgather", "broadcast"],
+)
+def test_no_byte_leaves_a_host_twice(cluster, call, payloads):
+    job, before = cluster.job([3, 2]), cluster.hosts[0].bytes_sent()
+    job.run(lambda: call(torch.rand(PAYLOAD // 4)).shape)
+    assert (cluster.hosts[0].bytes_sent() - before) / PAYLOAD == pytest.approx(payloads, rel=0.08)
+
+
+def test_ranks_listen_on_the_chosen_interface_only(cluster):
+    def work():
+        return {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+    assert cluster.job([1, 1]).run(work) == [{host.address} for host in cluster.hosts]
+
+
+def test_a_host_that_is_cut_off_is_named_from_both_sides():
+    def work():
+        while True:
+            try:
+                roundel.allreduce_(torch.ones(100_000), name="gradients")
+            except roundel.PeerLostError as error:
+                roundel.shutdown()
+                return str(error)
+
+    with Cluster(2) as cluster:
+        job = cluster.job([2, 2], peer_timeout=2)
+        job.start(work)
+        time.sleep(0.3)
+        cluster.hosts[1].cut()
+        messages = job.collect(timeout=30)
+    for text, lost in zip(messages, ["2-3 (on node1)"] * 2 + ["0-1 (on node0)"] * 2, strict=True):
+        assert f'"gradients" cannot complete: ranks {lost} gave no sign of life' in text
+
+
+def test_a_rank_may_exit_while_its_data_is_still_on_a_slow_link():
+    def work():
+        data = roundel.broadcast_(torch.full((500_000,), 7.0 - roundel.rank()), 0)
+        if roundel.rank() == 0:
+            roundel.shutdown()
+            os._exit(0)
+        return data.unique().tolist()
+
+    with Cluster(2, rate="20mbit") as cluster:
+        assert cluster.job([1, 2]).attempt(work, timeout=30) == [Ended(0), [7], [7]]
