@@ -8,7 +8,7 @@ SIDES := $(patsubst requirements/side-%.txt,.venv-%/ready,$(wildcard requirement
 .PHONY: demo test test-long test-gpu lint system clean
 
 demo: .venv/ready
-	$(BIN)/roundel run -np 2 $(BIN)/python examples/digits.py
+	$(BIN)/roundel run -np 2 --tag others $(BIN)/python examples/digits.py
 
 test: system .venv/dev $(SIDES)
 	$(BIN)/python -m pytest
