@@ -1,0 +1,207 @@
+"""The kernels of `softmax` for Hopper GPUs and 16-bit operands. That module documents them.
+
+A program owns some rows and walks a *run* of class tiles. Each tile of logits lives and dies in
+the registers that accumulated it.
+"""
+
+# mypy: disallow-untyped-defs=False, check-untyped-defs=False
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from roundel._kernels.softmax import Block
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_LONGEST_RUN = 64  # The bits of the mask that marks the tiles with a target.
+_BLOCK_BYTES = 576 << 20
+
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    flatten: bool
+
+
+_SUMMARIZE = _Tile(128, 256, 64, 8, 4, True)
+_DIFFERENTIATE = _Tile(128, 256, 64, 8, 3, True)
+
+
+@triton.jit
+def _either(a, b):
+    return a | b
+
+
+@triton.jit
+def _product(features, weight, row, column, WIDTH: tl.constexpr):
+    ROWS: tl.constexpr = features.block_shape[0]
+    COLUMNS: tl.constexpr = weight.block_shape[0]
+    DEPTH: tl.constexpr = weight.block_shape[1]
+    z = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for k in range(0, WIDTH, DEPTH):
+        z = tl.dot(features.load([row, k]), weight.load([column, k]).T, z)
+    return z
+
+
+@triton.jit
+def _per_class(values, columns, classes):
+    return tl.load(values + columns, columns < classes, 0.0)[None, :]
+
+
+@triton.jit(do_not_specialize=["first", "batch", "classes", "run"])
+def _summarize(
+    features, weight, gain, bias, targets, first, batch, classes, run, out,
+    WIDTH: tl.constexpr, FLATTEN: tl.constexpr, WITH_TOTAL: tl.constexpr,
+):  # fmt: skip
+    ROWS: tl.constexpr = features.block_shape[0]
+    COLUMNS: tl.constexpr = weight.block_shape[0]
+    row = tl.program_id(0) * ROWS
+    rows = row + tl.arange(0, ROWS)
+    begin = tl.program_id(1) * run * COLUMNS
+    end = tl.minimum(begin + run * COLUMNS, classes)
+    target = (tl.load(targets + rows, rows < batch, -1) - first).to(tl.int32)
+    bits = tl.full((ROWS,), 1, tl.int64) << ((target - begin) // COLUMNS & 63).to(tl.int64)
+    marked = tl.reduce(tl.where((target >= begin) & (target < end), bits, 0), 0, _either)
+    peak = tl.full((ROWS,), -3.0e38, tl.float32)
+    mass = tl.zeros((ROWS,), tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    for tile in tl.range(0, tl.cdiv(end - begin, COLUMNS), flatten=FLATTEN):
+        column = begin + tile * COLUMNS
+        offsets = tl.arange(0, COLUMNS)
+        z = _product(features, weight, row, column, WIDTH)
+        if gain is not None:
+            z *= _per_class(gain, column + offsets, classes)
+        if bias is not None:
+            z += _per_class(bias, column + offsets, classes)
+        if WITH_TOTAL:
+            total += tl.sum(z, 1)  # Columns past the end were loaded as zeros.
+        if ((marked >> tile) & 1 != 0) | (column + COLUMNS > classes):  # Few tiles need this.
+            others = offsets[None, :] != (target - column)[:, None]
+            z = tl.where(others & (offsets[None, :] < classes - column), z, -float("inf"))
+        higher = tl.maximum(peak, tl.max(z, 1))
+        mass *= tl.exp2((peak - higher) * _LOG2_E)
+        mass += tl.sum(tl.exp2((z - higher[:, None]) * _LOG2_E), 1)
+        peak = higher
+    out += tl.program_id(1) * 3 * batch + rows
+    tl.store(out, peak, rows < batch)
+    tl.store(out + batch, mass, rows < batch)
+    tl.store(out + 2 * batch, total, rows < batch)
+
+
+@triton.jit(do_not_specialize=["first", "batch", "classes", "run"])
+def _differentiate(
+    features, weight, gain, bias, targets, first, batch, classes, run, terms, out,
+    WIDTH: tl.constexpr, FLATTEN: tl.constexpr,
+):  # fmt: skip
+    ROWS: tl.constexpr = features.block_shape[0]
+    COLUMNS: tl.constexpr = weight.block_shape[0]
+    row = tl.program_id(0) * ROWS
+    rows = row + tl.arange(0, ROWS)
+    begin = tl.program_id(1) * run * COLUMNS
+    end = tl.minimum(begin + run * COLUMNS, classes)
+    target = (tl.load(targets + rows, rows < batch, -1) - first).to(tl.int32)
+    peak = tl.load(terms + rows, rows < batch, 0.0)
+    share = tl.load(terms + batch + rows, rows < batch, 0.0)
+    floor = tl.load(terms + 2 * batch + rows, rows < batch, 0.0)
+    exact = tl.load(terms + 3 * batch + rows, rows < batch, 0.0)
+    for tile in tl.range(0, tl.cdiv(end - begin, COLUMNS), flatten=FLATTEN):
+        column = begin + tile * COLUMNS
+        offsets = tl.arange(0, COLUMNS)
+        z = _product(features, weight, row, column, WIDTH)
+        if gain is not None:
+            gains = _per_class(gain, column + offsets, classes)
+            z *= gains
+        if bias is not None:
+            z += _per_class(bias, column + offsets, classes)
+        slopes = tl.exp2((z - peak[:, None]) * _LOG2_E) * share[:, None] - floor[:, None]
+        slopes = tl.where(offsets[None, :] == (target - column)[:, None], exact[:, None], slopes)
+        if gain is not None:
+            slopes *= gains
+        out.store([row, column], slopes.to(out.dtype))
+
+
+@triton.jit(do_not_specialize=["classes"])
+def _project(
+    gradient, weight, norms, classes, WIDTH: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr
+):
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, PADDED)
+    at = rows[:, None].to(tl.int64) * WIDTH + columns[None, :]
+    inside = (rows < classes)[:, None] & (columns < WIDTH)[None, :]
+    inverse = 1 / tl.load(norms + rows, rows < classes, 1.0)
+    directions = tl.load(weight + at, inside, 0.0).to(tl.float32) * inverse[:, None]
+    values = tl.load(gradient + at, inside, 0.0).to(tl.float32)
+    tl.store(gradient + at, values - directions * tl.sum(values * directions, 1)[:, None], inside)
+
+
+@functools.cache
+def _processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    matrix = matrix.contiguous()
+    return matrix.clone() if matrix.data_ptr() % 16 else matrix
+
+
+def _plan(block: Block, tile: _Tile) -> tuple[tuple[int, int], list[Any], dict[str, Any]]:
+    """The grid, which fills whole waves of processors, and the arguments both kernels take."""
+    (batch, width), classes = block.features.shape, len(block.weight)
+    row_tiles, class_tiles = triton.cdiv(batch, tile.rows), triton.cdiv(classes, tile.columns)
+    processors = _processors(block.weight.device)
+    run = min(triton.cdiv(class_tiles, processors // math.gcd(processors, row_tiles)), _LONGEST_RUN)
+    features = TensorDescriptor.from_tensor(_aligned(block.features), [tile.rows, tile.depth])
+    weight = TensorDescriptor.from_tensor(_aligned(block.weight), [tile.columns, tile.depth])
+    return (
+        (row_tiles, triton.cdiv(class_tiles, run)),
+        [features, weight, block.gain, block.bias, block.targets, block.first, batch, classes, run],
+        {
+            "WIDTH": width,
+            "FLATTEN": tile.flatten,
+            "num_warps": tile.warps,
+            "num_stages": tile.stages,
+        },
+    )
+
+
+def block_classes(features: Tensor) -> int:
+    classes = _BLOCK_BYTES // (max(features.shape) * features.element_size())
+    wave = 128 * _processors(features.device)
+    return classes // wave * wave or max(classes // 256, 1) * 256
+
+
+def summarize(block: Block, with_total: bool) -> Tensor:
+    grid, arguments, options = _plan(block, _SUMMARIZE)
+    out = block.features.new_empty(grid[1], 3, len(block.features), dtype=torch.float32)
+    with torch.cuda.device(out.device):
+        _summarize[grid](*arguments, out, WITH_TOTAL=with_total, **options)
+    return out
+
+
+def differentiate(block: Block, terms: Tensor) -> Tensor:
+    tile, classes = _DIFFERENTIATE, len(block.weight)
+    grid, arguments, options = _plan(block, tile)
+    out = block.features.new_empty(len(block.features), triton.cdiv(classes, 64) * 64)[:, :classes]
+    tiles = TensorDescriptor.from_tensor(out, [tile.rows, tile.columns])
+    with torch.cuda.device(out.device):
+        _differentiate[grid](*arguments, terms, tiles, **options)
+    return out
+
+
+def project(gradient: Tensor, weight: Tensor, norms: Tensor) -> None:
+    classes, width = weight.shape
+    padded = triton.next_power_of_2(width)
+    rows = max(2048 // padded, 1)
+    with torch.cuda.device(weight.device):
+        _project[(triton.cdiv(classes, rows),)](
+            gradient, weight.contiguous(), norms, classes, WIDTH=width, ROWS=rows, PADDED=padded
+        )

@@ -1,0 +1,7 @@
+"""Checkpoints of a model and its optimizer that load on any number of ranks."""
+
+from roundel.checkpoint._format import CheckpointError
+from roundel.checkpoint._loading import load
+from roundel.checkpoint._saving import save
+
+__all__ = ["CheckpointError", "load", "save"]

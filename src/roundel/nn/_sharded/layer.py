@@ -1,0 +1,205 @@
+"""What all sharded layers share: a linear map of which each rank holds one slice."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from roundel._collectives import start
+from roundel._training.locality import Locality, set_locality
+from roundel.nn._sharded import clipping, seeded
+from roundel.nn._sharded.layout import Layout, Spread, span_of
+
+
+class Cut(NamedTuple):
+    """A shard is `span` of axis `dim`, which has `length` entries in the whole tensor."""
+
+    dim: int
+    length: int
+    span: range
+
+    def whole(self, shape: torch.Size) -> list[int]:
+        return [self.length if axis == self.dim else n for axis, n in enumerate(shape)]
+
+    def part(self, shape: list[int] | torch.Size) -> list[int]:
+        return [len(self.span) if axis == self.dim else n for axis, n in enumerate(shape)]
+
+    def of(self, whole: Tensor) -> Tensor:
+        return whole.narrow(self.dim, self.span.start, len(self.span))
+
+
+class ShardedLayer(nn.Module):
+    """Has the parameters of `nn.Linear`, under the same names, cut along the weight's `_dim`."""
+
+    _dim: ClassVar[int]
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool,
+        spread: Spread,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = map(operator.index, (in_features, out_features))
+        if min(in_features, out_features) < 1:
+            raise ValueError(f"{self._label} needs sizes of at least 1.")
+        self._layout = Layout.of(spread, self._label)
+        self._calls = 0
+        shape = Cut(self._dim, self._length, self.shard).part([out_features, in_features])
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.register_parameter(
+            "bias", nn.Parameter(self.weight.new_empty(shape[0])) if bias else None
+        )
+        self.reset_parameters()
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
+        """A layer with the weights of rank 0's `linear`. Every rank must call this.
+
+        `options` are the constructor's. The layer keeps no reference to `linear`.
+        """
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"from_linear takes an nn.Linear, not {type(linear).__name__}.")
+        device = options.pop("device", None) or linear.weight.device
+        options = {"dtype": linear.weight.dtype} | options | {"device": "meta"}
+        layer = cls(linear.in_features, linear.out_features, linear.bias is not None, **options)
+        layer.to_empty(device=device)
+        for name, parameter in layer.named_parameters():
+            dense = getattr(linear, name)
+            parameter.requires_grad_(dense.requires_grad)
+            if not parameter.is_meta:
+                layer._copy_from_rank_0(name, dense.detach())
+        return layer
+
+    @torch.no_grad()
+    def _copy_from_rank_0(self, name: str, dense: Tensor) -> None:
+        layout, cut = self._layout, self._cuts().get(name)
+        for position in range(layout.size if cut else 1):
+            part = dense
+            if cut:
+                part = cut._replace(span=span_of(cut.length, position, layout.size)).of(dense)
+            if layout.job_size > 1:  # Rank 0 may be the only one that has loaded trained weights.
+                label, context = f"from_linear {name}", {"the layer": self._label}
+                (part,) = start.broadcast([part], 0, name=label, context=context).wait()  # type: ignore[arg-type]
+            if not cut or position == layout.position:
+                getattr(self, name).copy_(part)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw from `nn.Linear`'s distribution. A seed gives the same on any number of ranks."""
+        if self.weight.is_meta:
+            return
+        bound = 1 / math.sqrt(self.in_features)
+        rows = self.shard if self._dim == 0 else range(self.out_features)
+        columns = self.shard if self._dim == 1 else range(self.in_features)
+        seeded.fill_uniform(
+            self.weight, seeded.draw_seed(), self.in_features, rows, columns, -bound, bound
+        )
+        if self.bias is not None:
+            seeded.fill_uniform(
+                self.bias[:, None], seeded.draw_seed(), 1, rows, range(1), -bound, bound
+            )
+
+    @property
+    def shard(self) -> range:
+        """Which of the classes, outputs or inputs this rank holds."""
+        return self._layout.span(self._length)
+
+    @property
+    def _length(self) -> int:
+        return (self.out_features, self.in_features)[self._dim]
+
+    @property
+    def _label(self) -> str:
+        return f"{type(self).__name__}({self.in_features}, {self.out_features})"
+
+    def extra_repr(self) -> str:
+        shard = f"{self.shard.start}:{self.shard.stop}"
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {shard=!s}"
+
+    def _cuts(self, layout: Layout | None = None) -> dict[str, Cut]:
+        """The parameters that are shards, as they are or as they would be under `layout`."""
+        cut = Cut(self._dim, self._length, (layout or self._layout).span(self._length))
+        names = ("weight", "bias") if self._dim == 0 else ("weight",)
+        return {name: cut for name in names if self._parameters.get(name) is not None}
+
+    def _recut(self, layout: Layout) -> None:
+        """Take the shapes of `layout`, with unset values. The parameters stay the same objects."""
+        for name, cut in self._cuts(layout).items():
+            parameter = getattr(self, name)
+            shape, dtype, parameter.grad = cut.part(parameter.shape), parameter.dtype, None
+            # Only a change of dtype makes autograd forget the shape that old graphs recorded.
+            parameter.data = parameter.new_empty(0, dtype=torch.complex64)
+            parameter.data = parameter.new_empty(shape, dtype=dtype)
+        self._layout, self._calls = layout, 0
+        self._mark()
+
+    def _mark(self) -> None:
+        """PyTorch replaces parameters in several ways, and each of them drops the mark."""
+        for name in self._cuts():
+            set_locality(getattr(self, name), Locality(self._layout.replicas, self._layout.shards))
+        if self._layout.size > 1:
+            clipping.watch(self)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._mark()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._mark()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["shard"] = self.shard.start, self.shard.stop
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Takes this rank's shard or the whole tensor, and refuses another rank's shard."""
+        own = self.shard.start, self.shard.stop
+        saved = tuple(local_metadata.get("shard", own))
+        for name, cut in self._cuts().items():
+            value, shape = state_dict.get(prefix + name), getattr(self, name).shape
+            if not isinstance(value, Tensor):
+                continue
+            if list(value.shape) == cut.whole(shape):
+                part = cut.of(value)
+                keeps = local_metadata.get("assign_to_params_buffers") and part.shape != value.shape
+                state_dict[prefix + name] = part.contiguous().clone() if keeps else part
+            elif saved != own:
+                error_msgs.append(
+                    f'"{prefix}{name}" is the shard {saved[0]}:{saved[1]} of {self._label}, and '
+                    f"rank {self._layout.rank} holds {own[0]}:{own[1]}. One rank's state_dict() "
+                    "has only its own shard: use roundel.checkpoint.save() and load()."
+                )
+                return
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        self._mark()
+
+
+def sharded_layers(model: nn.Module) -> list[ShardedLayer]:
+    return [module for module in model.modules() if isinstance(module, ShardedLayer)]

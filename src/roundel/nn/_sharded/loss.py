@@ -1,0 +1,195 @@
+"""The mean cross-entropy of logits that are spread over ranks, and never held whole.
+
+Forward keeps a few numbers for each row. Backward computes each block of logits again, so the
+weight gradient of a class is summed over the whole batch in one product and rounded once. The
+target's logit takes no part in the blocks' sums: a margin changes it, and subtracting it
+afterwards would cancel catastrophically once the model has learnt.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from roundel._collectives.process_set import global_process_set
+from roundel._kernels import softmax
+from roundel.nn._sharded import exchange
+from roundel.nn._sharded.layout import Layout
+
+_SMALLEST_NORM = 1e-12  # As in functional.normalize.
+
+
+class Margin(NamedTuple):
+    """Logits are scale * cos(angle), and the target's is scale * (cos(angle + arc) - cosine)."""
+
+    scale: float
+    cosine: float
+    arc: float
+
+    def apply(self, logit: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The target's logit with the margin, and its derivative by the logit without."""
+        if not self.arc:
+            return logit - self.scale * self.cosine, 1.0
+        cos, cos_arc, sin_arc = logit / self.scale, math.cos(self.arc), math.sin(self.arc)
+        sin = (1 - cos * cos).clamp_(min=torch.finfo(cos.dtype).eps).sqrt_()
+        # Past pi the cosine would rise again, and reward a sample for being far from its class.
+        within = cos > -cos_arc
+        shifted = torch.where(within, cos * cos_arc - sin * sin_arc, cos - self.arc * sin_arc)
+        slope = torch.where(within, cos_arc + sin_arc * cos / sin, 1.0)
+        return self.scale * (shifted - self.cosine), slope
+
+
+class Task(NamedTuple):
+    """Everything about one call but the tensors that have gradients."""
+
+    name: str
+    layout: Layout
+    dtype: torch.dtype  # Of the products' operands.
+    targets: Tensor  # For the rows of all shards: the row of this rank's weight, or -1.
+    global_rows: int  # Replicas' included, and ignored ones not.
+    wants_features: bool  # Whether any rank needs the gradient of its features.
+    smoothing: float
+    margin: Margin | None
+
+
+class Logits:
+    """The logits of one shard, block by block. With `scale`, the weight's rows are normalised."""
+
+    def __init__(
+        self,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scale: float | None,
+        norms: Tensor | None = None,
+    ) -> None:
+        self.features, self.weight = features, weight
+        self.wide = softmax.wide(features.dtype)
+        self.bias = None if bias is None else bias.to(self.wide).contiguous()
+        self.gain, self.norms = None, norms
+        if scale is not None:
+            if norms is None:  # In parts, since the CPU would cast the whole shard first.
+                parts = [weight] if weight.is_cuda else weight.split(4096)
+                norms = torch.cat(
+                    [torch.linalg.vector_norm(w, 2, 1, dtype=self.wide) for w in parts]
+                )
+                self.norms = norms.clamp_(min=_SMALLEST_NORM)
+            self.gain = scale / norms
+
+    def blocks(self, step: int, targets: Tensor) -> Iterator[tuple[slice, softmax.Block]]:
+        for first in range(0, len(self.weight) if len(self.features) else 0, step):
+            span = slice(first, first + step)
+            weight = self.weight[span].to(self.features.dtype)
+            gain, bias = (None if x is None else x[span] for x in (self.gain, self.bias))
+            yield span, softmax.Block(self.features, weight, gain, bias, targets, first)
+
+    def at(self, targets: Tensor) -> Tensor:
+        """One logit for each row, which means nothing where the target is -1."""
+        if not len(self.weight):
+            return self.features.new_zeros(len(targets), dtype=self.wide)
+        rows = self.weight[targets].to(self.features.dtype)
+        logit = (self.features.to(self.wide) * rows).sum(1)
+        if self.gain is not None:
+            logit *= self.gain[targets]
+        return logit if self.bias is None else logit + self.bias[targets]
+
+
+def _loss_and_terms(logits: Logits, task: Task) -> tuple[Tensor, Tensor]:
+    """The sum of the rows' losses, and the terms from which `differentiate` finds its gradient."""
+    kernels, shards, smoothing = (
+        softmax.kernels_for(logits.features),
+        task.layout.shards,
+        task.smoothing,
+    )
+    plain = logits.at(task.targets)
+    target, slope = task.margin.apply(plain) if task.margin else (plain, 1.0)
+    own, zero = task.targets >= 0, torch.zeros_like(plain)
+    peak = target.where(own, torch.finfo(plain.dtype).min)
+    parts = [torch.stack([peak, zero, (target - plain).where(own, 0)])[None]]
+    for _, block in logits.blocks(kernels.block_classes(logits.features), task.targets):
+        parts.append(kernels.summarize(block, smoothing > 0))
+        if len(parts) > 32:  # Or they would grow with rows times classes.
+            peak = (joined := torch.cat(parts))[:, 0].amax(0)
+            parts = [torch.stack([peak, *_sums(joined, peak)])[None]]
+    joined = torch.cat(parts)
+    peak = exchange.reduce(joined[:, 0].amax(0), "max", shards, f"{task.name} peaks")
+    sums = torch.stack([*_sums(joined, peak), target.where(own, 0), zero + len(logits.weight)])
+    others, total, target, classes = exchange.reduce(sums, "sum", shards, f"{task.name} sums")
+    mass = others + (target - peak).exp()
+    losses, floor, exact = mass.log() + (peak - target), zero, -others / mass
+    if smoothing:
+        losses += smoothing * (target - total / classes)
+        floor = smoothing / classes
+        exact += smoothing - floor
+    return losses.sum(), torch.stack([peak, 1 / mass, floor, exact * slope])
+
+
+def _sums(parts: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
+    """The mass of all parts under a common peak, and their total."""
+    return (parts[:, 1] * (parts[:, 0] - peak).exp()).sum(0), parts[:, 2].sum(0)
+
+
+def _gradients(
+    logits: Logits, targets: Tensor, terms: Tensor, wanted: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Of features (this shard's share of it), weight and bias, where `wanted`."""
+    features, weight, kernels = logits.features, logits.weight, softmax.kernels_for(logits.features)
+    new = weight.new_empty if len(features) else weight.new_zeros
+    dtype = weight.grad_dtype if weight.is_leaf else None  # Float32, with master weights.
+    of_features = torch.zeros_like(features, dtype=logits.wide) if wanted[0] else None
+    of_weight = new(weight.shape, dtype=dtype) if wanted[1] else None
+    of_bias = new(len(weight), dtype=logits.wide) if wanted[2] else None
+    for span, block in logits.blocks(kernels.block_classes(features), targets):
+        slopes = kernels.differentiate(block, terms)
+        if of_features is not None:
+            of_features += softmax.product(slopes, block.weight, torch.empty_like(of_features))
+        if of_weight is not None:
+            softmax.product(slopes.T, features, of_weight[span])
+            if logits.norms is not None:
+                kernels.project(of_weight[span], weight[span], logits.norms[span])
+        if of_bias is not None:
+            of_bias[span] = slopes.sum(0, dtype=logits.wide)
+        del slopes  # Or two blocks would be alive at once.
+    return of_features, of_weight, of_bias
+
+
+class CrossEntropy(torch.autograd.Function):
+    """Its gradients are scaled for an optimizer that averages each parameter over its holders.
+
+    Features get theirs times the job's size, and shards theirs times the number of replicas.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, task: Task) -> Any:
+        layout, scale = task.layout, task.margin.scale if task.margin else None
+        with torch.autocast(weight.device.type, enabled=False):
+            features = features.to(task.dtype).contiguous()
+            features, rows = exchange.gather(features, layout.shards, f"{task.name} features")
+            logits = Logits(features, weight, bias, scale)
+            total, terms = _loss_and_terms(logits, task)
+        ctx.task, ctx.rows, ctx.scale = task, rows, scale
+        ctx.save_for_backward(features, weight, bias, logits.norms, terms)
+        return exchange.reduce(total, "sum", layout.replicas, f"{task.name} loss") / task.global_rows
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, outer: Tensor) -> Any:
+        task: Task = ctx.task
+        layout, name = task.layout, f"gradient of {task.name}"
+        layout.require_current(task.name)
+        features, weight, bias, norms, terms = ctx.saved_tensors
+        # Ranks may weigh the loss differently. As in data parallelism, their mean counts.
+        outer = exchange.reduce(outer, "average", global_process_set, f"{name} loss")
+        terms = terms.clone()
+        terms[1:] *= outer * (layout.job_size // layout.size / max(task.global_rows, 1))
+        wanted = task.wants_features, *ctx.needs_input_grad[1:3]
+        with torch.autocast(weight.device.type, enabled=False):
+            logits = Logits(features, weight, bias, ctx.scale, norms)
+            of_features, of_weight, of_bias = _gradients(logits, task.targets, terms, wanted)
+        if of_features is not None:
+            of_features *= layout.size
+            of_features = exchange.sum_own_rows(of_features, ctx.rows, layout.shards, name)
+        return of_features if ctx.needs_input_grad[0] else None, of_weight, of_bias, None
