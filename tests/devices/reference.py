@@ -1,5 +1,7 @@
 """Checks a layer that sees part of a batch against PyTorch's batch norm on all of it."""
 
+import math
+
 import torch
 from torch import nn
 
@@ -61,8 +63,10 @@ def check_split(
         assert y.dtype == dtype and y.is_contiguous(memory_format=layout)
         close(y, mine(expected), tolerance)
         close(x.grad, mine(joined.grad), tolerance)
+    # A mean of 1e4 is known to 1e-3 in float32, and a weight's gradient has that in every term.
+    summed = tolerance * (math.sqrt(whole.numel()) if offset else 10)
     for ours, theirs in zip(layer.parameters(), reference.parameters(), strict=True):
-        close(roundel.allreduce(ours.grad.cpu(), op=roundel.Sum), theirs.grad, tolerance * 10)
+        close(roundel.allreduce(ours.grad.cpu(), op=roundel.Sum), theirs.grad, summed)
     for ours, theirs in zip(layer.buffers(), reference.buffers(), strict=True):
-        close(ours, theirs, 1e-5)
+        close(ours, theirs, 1e-3 if offset else 1e-5)
     return [buffer.tolist() for buffer in layer.buffers()]

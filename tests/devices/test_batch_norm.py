@@ -64,6 +64,10 @@ def test_half_inputs_channels_last_and_large_means(ranks):
     ranks(2).run(work)
 
 
+def test_one_rank_is_as_stable_as_many(alone):
+    check_split([64], (32, 32), layout=torch.channels_last, offset=1e4, tolerance=5e-3)
+
+
 def test_only_a_whole_batch_of_one_is_an_error_and_every_rank_gets_it(ranks):
     def work():
         check_split([1, 1], dtype=torch.float64)
@@ -141,6 +145,30 @@ def test_joined_ranks_are_left_out(ranks):
     ranks(3).run(work)
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_training_until_the_data_runs_out_equals_one_process(ranks, replicas):
+    def train(model, optimizer, batches):
+        for x in batches:
+            optimizer.zero_grad()
+            model(x.contiguous(memory_format=torch.channels_last)).sin().mean().backward()
+            optimizer.step()
+
+    def work():
+        reference = conv_net()
+        model = convert(conv_net()).to(memory_format=torch.channels_last)
+        model = roundel.nn.DataParallel(model, ["cpu"] * replicas)
+        optimizer = roundel.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+        batches = [images(rows, seed) for seed, rows in enumerate([9, 9, 6, 3])]
+        own = [x.split(3)[roundel.rank()] for x in batches if len(x) > 3 * roundel.rank()]
+        train(model, optimizer, own)
+        roundel.join()
+        train(reference, torch.optim.SGD(reference.parameters(), 0.1), batches)
+        torch.testing.assert_close(model.module.state_dict(), reference.state_dict())
+        assert model.module[0].weight.is_contiguous(memory_format=torch.channels_last)
+
+    ranks(3).run(work)
+
+
 def test_a_process_set_pools_its_own_ranks_only(ranks):
     def work():
         pair = roundel.add_process_set([0, 2])
@@ -200,6 +228,8 @@ def test_bad_inputs_are_refused_before_any_collective(ranks):
 def test_it_runs_under_torch_compile(ranks):
     def work():
         check_split([3, 2], (2,), wrap=lambda layer: torch.compile(layer, backend="aot_eager"))
+        model = convert(conv_net()).eval()
+        close(torch.compile(model, backend="eager", fullgraph=True)(images(2)), model(images(2)), 0)
 
     ranks(2).run(work)
 

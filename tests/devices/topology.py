@@ -65,6 +65,7 @@ class Topology:
         patch(torch.cuda, "get_device_properties", self._properties)
         patch(torch.cuda, "current_device", lambda: getattr(self._current, "index", 0))
         patch(torch.cuda, "device", self._device)
+        patch(torch.cuda, "set_device", lambda device: None)
         patch(torch.cuda, "current_stream", lambda device: object())
         patch(torch.cuda, "stream", contextlib.nullcontext)
         patch(torch.cuda, "is_current_stream_capturing", lambda: False)

@@ -32,21 +32,29 @@ def test_sync_batch_norm_over_replicas(alone, ids):
     check_formats([7], device="cuda", wrap=lambda layer: DataParallel(layer, ids))
 
 
-def test_sync_batch_norm_over_ranks_and_replicas_and_without_host_waits(fresh_ranks):
+def test_sync_batch_norm_over_ranks_and_replicas(ranks):
     def work():
         device = roundel.device()
         for rows in ([5, 2], [0, 4]):
             check_formats(rows, device=device)
         check_split([1, 1], device=device, dtype=torch.float64)
         check_split([5, 1], (3,), device=device, wrap=lambda m: DataParallel(m, [device] * 2))
+
+    ranks(2).run(work)
+
+
+def test_sync_batch_norm_waits_on_the_host_only_to_refuse_a_batch_of_one(ranks):
+    def work():
+        device = roundel.device()
         layer, x = SyncBatchNorm(3, momentum=None).to(device), torch.randn(4, 3, device=device)
         with pytest.raises(ValueError, match="more than 1 value"):
             layer(x[: roundel.rank()])
+        layer(x).sum().backward()
         torch.cuda.set_sync_debug_mode("error")
         layer(x.requires_grad_()).square().sum().backward()
         torch.cuda.set_sync_debug_mode("default")
 
-    fresh_ranks(2).run(work)
+    ranks(2).run(work)
 
 
 @pytest.mark.parametrize("ids", [[0], [0, 0], [0, "cpu", 0], ["cpu", 0, 0]])

@@ -92,10 +92,14 @@ class SyncBatchNorm(_BatchNorm):
         return new
 
     def forward(self, input: Tensor) -> Tensor:
-        alone = "_original" not in vars(self) and self._ranks() is None
-        if alone or not (self.training or self.running_mean is None):
+        if not self.training and self.running_mean is not None:
             return super().forward(input)
-        if torch.compiler.is_compiling():
+        compiling = torch.compiler.is_compiling()
+        alone = "_original" not in vars(self) and self._ranks() is None
+        # PyTorch's eager CPU kernel is not used even then: it is inexact for large means.
+        if alone and (compiling or not input.is_cpu):
+            return super().forward(input)
+        if compiling:
             return torch.compiler.disable(self._pooled_forward)(input)
         return self._pooled_forward(input)
 

@@ -65,5 +65,6 @@ def input_gradient(
         return torch.batch_norm_backward_elemt(
             dy, x, mean, invstd, weight, shift, tilt / invstd, one
         )
-    dx = (x - spread(mean, x)).mul_(spread(-tilt * invstd, x)).sub_(spread(shift, x)).add_(dy)
-    return dx.mul_(spread(invstd * weight, x)).to(x.dtype)
+    scale = invstd * weight
+    dx = (x - spread(mean, x)).mul_(spread(-tilt * invstd * scale, x))
+    return dx.sub_(spread(shift * scale, x)).addcmul_(dy, spread(scale, x)).to(x.dtype)

@@ -175,6 +175,7 @@ def _task(module: nn.Module, call: batches.Call, device: torch.device) -> Callab
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=cached))
             if stream is not None:
                 stack.enter_context(torch.cuda.device(device))
+                torch.cuda.set_device(device)  # Binds a new thread to the context, as cuBLAS needs.
                 stack.enter_context(torch.cuda.stream(stream))
             return module(*call[0], **call[1])
 
