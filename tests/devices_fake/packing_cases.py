@@ -68,7 +68,7 @@ def check_pack(packer, device, listed, flat, seeds):
         _assert_equal(buffer, torch.nn.functional.pad(expected[start:stop], (16, 16), value=GUARD))
 
 
-def check_unpack(packer, device, flat, listed, op, seeds, divisor=3):
+def check_unpack(packer, device, flat, listed, op, seeds):
     for seed in seeds:
         chance = random.Random(seed)
         tensors, owners = _scattered(chance, listed, device)
@@ -78,7 +78,7 @@ def check_unpack(packer, device, flat, listed, op, seeds, divisor=3):
         if flat.is_floating_point:
             terms += [_values(chance, stop - start, flat) for _ in range(chance.randint(0, 3))]
             chance.choice(terms)[::97] = math.nan
-            how = Reduction(op, chance.choice([1, divisor]), *chance.choices([1.0, -0.3], k=2))
+            how = Reduction(op, chance.choice([1, 3]), *chance.choices([1.0, -0.3], k=2))
             weights = chance.choice([(), [float(k + 1) for k in range(len(terms))]])
         whole = torch.full((bundle.length,), GUARD, dtype=listed)
         whole[start:stop] = _folded(terms, how, weights, listed)

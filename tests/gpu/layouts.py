@@ -1,0 +1,60 @@
+"""Jobs on every GPU transport, on however many GPUs there are.
+
+A letter stands for each rank's GPU. If the machine has too few, each letter gets an NCCL_HOSTID
+instead, and real NCCL runs over the loopback interface.
+"""
+
+import os
+
+import torch
+
+import roundel
+from roundel._collectives.lifecycle import current_job
+from tests.support.ranks import Pool
+
+SMALL = {"slot_bytes": 1024}  # Outboxes of 256 KB, so that a megabyte takes several chunks.
+LAYOUTS = {
+    "one": ("a", "one rank", None, {}),
+    "ipc2": ("aa", "CUDA IPC", None, {}),
+    "ipc4": ("aaaa", "CUDA IPC", None, SMALL),
+    "nccl2": ("ab", "NCCL", None, {}),
+    "nccl4": ("abcd", "NCCL", None, {"slot_bytes": 4096}),
+    "both": ("abab", "CUDA IPC under NCCL", None, SMALL),
+    "hosts": ("abcd", "NCCL by hosts", "xxyy", {"hierarchical_allreduce": 1}),
+    "staged": ("aa", "host memory", None, {"shared_memory": 0}),
+}
+
+
+def _take_gpu(gpus, transport):
+    index, count = ord(gpus[roundel.rank()]) - ord("a"), torch.cuda.device_count()
+    if count < len(set(gpus)):
+        os.environ["NCCL_HOSTID"] = f"host{index}"
+    torch.cuda.set_device(index % count)
+    assert roundel.allreduce(torch.ones(1, device="cuda")).item() == 1
+    assert roundel.device() == torch.device("cuda", index % count)
+    assert current_job("test").world.executor.lane.connection.name == transport
+
+
+def start(pool, name, **more):
+    """NCCL reads its host id once, so a pool can serve one layout only."""
+    gpus, transport, hosts, settings = LAYOUTS[name]
+    job = pool.job(hosts or len(gpus), **settings | more)
+    job.run(_take_gpu, gpus, transport)
+    return job
+
+
+class Standing:
+    """A job that lasts from test to test, since a CUDA context takes seconds to make."""
+
+    def __init__(self, name):
+        self.pool, self._name, self._job = Pool(), name, None
+
+    def job(self):
+        if not (self._job and self._job.healthy):
+            self._job = start(self.pool, self._name)
+        return self._job
+
+
+def delay(seconds=0.3):
+    """Keep the current stream busy."""
+    torch.cuda._sleep(int(seconds * 2e9))
