@@ -1,8 +1,10 @@
 """Serves and reaches a TCPStore, on one address only and with errors that can be read."""
 
+import contextlib
+import ctypes
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -11,6 +13,22 @@ from roundel._engine import addresses
 from roundel._errors import StartupError, name_ranks
 
 _REFUSED_FOR = 2.0
+_WARNING, _ERROR = 1, 2  # Levels of PyTorch's C++ log.
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """TCPStore warns whenever an address has no name in the DNS, which does not matter."""
+    try:
+        level = ctypes.c_int.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_log_level")
+    except (OSError, ValueError):
+        level = ctypes.c_int()
+    before = level.value
+    level.value = _ERROR if before == _WARNING else before
+    try:
+        yield
+    finally:
+        level.value = before
 
 
 def serve(address: str) -> tuple[dist.Store, int]:
@@ -21,9 +39,11 @@ def serve(address: str) -> tuple[dist.Store, int]:
         raise StartupError(f"Cannot listen on {address}: {error}") from None
     port = listener.getsockname()[1]
     fd = listener.detach()
-    return dist.TCPStore(
-        address, port, None, True, wait_for_workers=False, master_listen_fd=fd
-    ), port
+    with _quiet():
+        store = dist.TCPStore(
+            address, port, None, True, wait_for_workers=False, master_listen_fd=fd
+        )
+    return store, port
 
 
 def connect(host: str, port: int, timeout: float, owner: str) -> dist.Store:
@@ -34,7 +54,8 @@ def connect(host: str, port: int, timeout: float, owner: str) -> dist.Store:
         try:
             with socket.create_connection((host, port), timeout) as probe:
                 address = probe.getpeername()[0]
-            return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
+            with _quiet():
+                return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
         except (OSError, UnicodeError, dist.DistError) as error:
             if time.monotonic() - began > min(_REFUSED_FOR, timeout):
                 raise StartupError(

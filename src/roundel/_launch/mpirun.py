@@ -2,12 +2,13 @@
 
 import importlib.util
 import os
-import shlex
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 
+from roundel._engine import addresses
+from roundel._launch import ssh
 from roundel._launch.options import Options, UsageError
 
 
@@ -37,9 +38,10 @@ def command(
     shown = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace")
     version = shown.stdout + shown.stderr
     slots = ",".join(f"{host}:{count}" for host, count in counts.items())
-    ssh = ["-p", str(options.ssh_port)] if options.ssh_port else []
-    ssh += ["-i", options.ssh_identity_file] if options.ssh_identity_file else []
-    words, variables = [program, "-np", str(sum(counts.values()))], {}
+    remote = next((host for host in counts if not addresses.is_this_host(host)), None)
+    login = " ".join(ssh.flags(remote, options)) if remote else None
+    words = [program, "-np", str(sum(counts.values()))]
+    variables: dict[str, str | None] = {}
     if "Open MPI" in version or "OpenRTE" in version or "Spectrum MPI" in version:
         words += ["--allow-run-as-root", "-H", slots]
         # Open MPI would otherwise tie each rank, and all of its threads, to one core.
@@ -49,22 +51,20 @@ def command(
             words += ["--map-by", "slot"]
         words += ["--tag-output"] if options.tag and not options.plain_rank_0 else []
         words += [word for name in exported if _is_users(name) for word in ("-x", name)]
-        if ssh:
-            names = ("OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args")
-            variables = dict.fromkeys(names, " ".join(ssh))
-        if interface:
-            variables["OMPI_MCA_btl_tcp_if_include"] = interface
+        variables |= {"OMPI_MCA_plm_rsh_args": login, "PRTE_MCA_plm_ssh_args": login}
+        variables["OMPI_MCA_btl_tcp_if_include"] = interface
     elif "HYDRA" in version or "Intel" in version:
         words += ["-hosts", slots]
         words += ["-prepend-rank"] if options.tag and not options.plain_rank_0 else []
         words += ["-iface", interface.split(",")[0]] if interface else []
-        variables = {"HYDRA_LAUNCHER_EXTRA_ARGS": shlex.join(ssh)} if ssh else {}
+        variables["HYDRA_LAUNCHER_EXTRA_ARGS"] = login
     else:
         raise UsageError(
             f"{program} is neither Open MPI's nor MPICH's. Call it yourself, with "
             "ROUNDEL_CONTROLLER=mpi set for the ranks."
         )
-    return [*words, *options.mpi_args], variables
+    added = {name: text for name, text in variables.items() if text and name not in os.environ}
+    return [*words, *options.mpi_args], added
 
 
 def _is_users(name: str) -> bool:

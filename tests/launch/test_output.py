@@ -1,0 +1,77 @@
+"""Lines stay whole and tagged, however they are cut; bars and prompts stay alive."""
+
+import os
+import random
+import sys
+
+import pytest
+
+from roundel._launch.options import Options
+from roundel._launch.output import Console
+
+
+def merged(capfd, writes):
+    console = Console(Options(), lambda: None)
+    for worker in "01":
+        console.add(worker, worker)
+    for worker, data in writes:
+        console.feed(worker, "stdout", data)
+    console.close()
+    return capfd.readouterr().out
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_lines_survive_any_cutting_and_interleaving(capfd, seed):
+    rng = random.Random(seed)
+    lines = {w: ["é" * rng.randrange(20) + "\n" for _ in range(30)] for w in "01"}
+    left, writes = {w: "".join(lines[w]).encode() for w in lines}, []
+    while any(left.values()):
+        worker, size = rng.choice("01"), rng.randrange(1, 50)
+        writes.append((worker, left[worker][:size]))
+        left[worker] = left[worker][size:]
+    shown = merged(capfd, writes).splitlines(keepends=True)
+    for worker in lines:
+        assert [line[4:] for line in shown if line.startswith(f"[{worker}] ")] == lines[worker]
+    assert len(shown) == 60
+
+
+@pytest.mark.parametrize(
+    ("writes", "shown"),
+    [
+        (["0\r1%", "0\r2%", "0\n"], "\r[0] 1%\r[0] 2%\n"),
+        (["01%\r", "02%\r", "0\n"], "[0] 1%\r[0] 2%\r\n"),
+        (["0\r1%", "1news\n", "0\r2%\n"], "\r[0] 1%\n[1] news\n\r[0] 2%\n"),
+        (["0\r1%", "1news\n", "0\n"], "\r[0] 1%\n[1] news\n"),
+        (["0\r\x1b[2Kbar\n"], "\r\x1b[2K[0] bar\n"),
+        (["0a\r", "0\nb\r\n"], "[0] a\r\n[0] b\r\n"),
+        (["0no end", "1none here"], "[0] no end\n[1] none here"),
+    ],
+)
+def test_a_bar_is_redrawn_behind_its_tag(capfd, writes, shown):
+    assert merged(capfd, [(write[0], write[1:].encode()) for write in writes]) == shown
+
+
+def test_floods_of_one_character_take_no_longer_than_text(capfd):
+    writes = [("0", byte * 2**16) for byte in (b"\r", b"x", b"\r") for _ in range(40)]
+    assert merged(capfd, writes).count("x") == 40 * 2**16
+
+
+def test_on_a_terminal_ranks_see_one_and_a_prompt_appears(launch, tmp_path):
+    ours, theirs = os.openpty()
+    os.mkfifo(tmp_path / "answer")
+    ask = "import os; print(os.get_terminal_size(1).columns, end='? '); open('answer').read()"
+    job = launch("roundel", "run", "-np", 1, sys.executable, "-c", ask, stdout=os.ttyname(theirs))
+    shown = b""
+    while not shown.endswith(b"? "):
+        shown += os.read(ours, 100)
+    assert shown == b"[0] 76? "
+    (tmp_path / "answer").write_text("")
+    assert job.wait() == 0
+    os.close(ours), os.close(theirs)
+
+
+def test_nothing_is_lost_when_ranks_write_much_and_exit(launch, tmp_path):
+    job = launch("roundel", "run", "-np", 3, "--output-filename", "logs", "seq", 100_000)
+    expected = [str(n) for n in range(1, 100_001)]
+    assert job.succeed() == sorted(f"[{rank}] {n}" for rank in range(3) for n in expected)
+    assert (tmp_path / "logs/rank.2/stdout").read_text().split() == expected
