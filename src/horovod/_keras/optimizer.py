@@ -1,0 +1,217 @@
+"""Makes a Keras optimizer reduce its gradients before it does anything else with them."""
+
+import functools
+import numbers
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+from keras.optimizers import LossScaleOptimizer
+
+from horovod._keras.backend import bridge
+from horovod._keras.gradients import Accumulator, Reducer
+from roundel._collectives.compression import Compression
+from roundel._collectives.ops import Average, Op
+from roundel._collectives.process_set import ProcessSet, global_process_set
+
+
+class _Distributed:
+    """Comes before the optimizer's own class. Its fields are set on a class made for each wrapper,
+    because the instance's dictionary is the wrapped optimizer's: the two have one state.
+    """
+
+    _plain: Callable[[], Any]  # Not the optimizer itself, which Keras would find and save.
+    _reducer: Reducer
+    _accumulator: Accumulator | None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._plain())  # Keras saves this, so a checkpoint opens without Horovod.
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_optimizer":  # Outside code reads it. Keras would save a property's value.
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return self._plain()
+
+    def register_local_var(self, var: Any) -> None:
+        """Leave `var` to each rank: its gradient is not reduced, and it is not broadcast."""
+        self._reducer.keep_local(var)
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+        plain = self._plain()
+        gradients, variables = zip(*grads_and_vars, strict=True)
+
+        def update(reduced: list[Any]) -> None:
+            plain.apply_gradients(list(zip(reduced, variables, strict=True)))
+
+        self._step(gradients, list(variables), update, lambda: None)
+        return plain.iterations
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        plain = self._plain()
+        if not len(grads) or (trainable_variables is None and not plain.built):
+            plain.apply(grads, trainable_variables)  # Nothing to do, or Keras's own error.
+            return
+        given = trainable_variables is not None
+        variables = list(trainable_variables if given else plain._trainable_variables)
+
+        def update(reduced: list[Any]) -> None:
+            plain.apply(reduced, variables)
+
+        self._step(grads, variables, update, lambda: None)
+
+    def stateless_apply(
+        self, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        plain = self._plain()
+        if not plain.built:  # For Keras's own error.
+            return plain.stateless_apply(optimizer_variables, grads, trainable_variables)
+        return self._step(
+            grads,
+            plain._trainable_variables,
+            lambda reduced: plain.stateless_apply(
+                optimizer_variables, reduced, trainable_variables
+            ),
+            lambda: (list(trainable_variables), list(optimizer_variables)),
+            trainable_variables,
+        )
+
+    def _step(
+        self,
+        gradients: Sequence[Any],
+        variables: list[Any],
+        update: Callable[[list[Any]], Any],
+        skip: Callable[[], Any],
+        values: Sequence[Any] | None = None,
+    ) -> Any:
+        if self._accumulator is None:
+            return update(self._reducer.reduce(gradients, variables, values))
+        build(self._plain(), variables)  # A branch of a graph cannot make variables.
+        sums, due = self._accumulator.add(gradients, variables)
+
+        def finish() -> Any:
+            return update(self._reducer.reduce(sums, variables, values))
+
+        if isinstance(due, bool):
+            return finish() if due else skip()
+        return keras.ops.cond(due, finish, skip)
+
+
+def build(optimizer: Any, variables: list[Any]) -> None:
+    if not optimizer.built:
+        with keras.name_scope(optimizer.name):
+            optimizer.build(variables)
+        optimizer.built = True
+
+
+def local_variables(optimizer: Any) -> list[Any]:
+    return list(optimizer._reducer.local.values()) if isinstance(optimizer, _Distributed) else []
+
+
+def _class_for(plain: Any, reducer: Reducer, accumulator: Accumulator | None) -> type:
+    fields: dict[str, Any] = {"_reducer": reducer, "_accumulator": accumulator}
+    fields["_plain"] = lambda self: plain
+    for method in ("apply", "apply_gradients"):
+        fields[method] = bridge().unconverted(getattr(_Distributed, method))
+    return type(type(plain).__name__, (_Distributed, type(plain)), fields)
+
+
+def _twin(optimizer: Any, cls: type) -> Any:
+    twin: Any = object.__new__(cls)
+    object.__setattr__(twin, "__dict__", vars(optimizer))
+    return twin
+
+
+@functools.cache
+def _reduce_before_loss_scaling() -> None:
+    """Turn every `LossScaleOptimizer(distributed)` into `distributed(LossScaleOptimizer(plain))`.
+
+    Under mixed_float16, `compile` wraps the optimizer in one, and offers no hook. Left that way,
+    a rank whose own gradients overflow would skip the step and its reduction. Reduced first, an
+    overflow reaches every rank, and all skip the step and keep the same scale.
+    """
+    original = LossScaleOptimizer.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, inner_optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(inner := inner_optimizer, _Distributed):
+            original(self, inner, *args, **kwargs)
+            return
+        original(self, inner._plain(), *args, **kwargs)
+        cls = _class_for(_twin(self, type(self)), inner._reducer, inner._accumulator)
+        object.__setattr__(self, "__class__", cls)
+
+    LossScaleOptimizer.__init__ = init
+
+
+def distribute(
+    optimizer: Any,
+    *,
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: Op = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+    local_layers: Any = None,
+) -> Any:
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        kind = type(optimizer)
+        raise ValueError(
+            f"DistributedOptimizer takes a Keras 3 optimizer, not {kind.__module__}."
+            f"{kind.__name__}. Use one from keras.optimizers; those of TensorFlow 1 and of "
+            "Keras 2 are not supported."
+        )
+    passes = backward_passes_per_step
+    if not isinstance(passes, numbers.Integral) or passes < 1:
+        raise ValueError(f"backward_passes_per_step must be 1 or more, not {passes!r:.80}.")
+    reducer = Reducer(
+        bridge(),
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        op=op,
+        gradient_predivide_factor=gradient_predivide_factor,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+    )
+    for variable in (*local_variables(optimizer), *weights_of(local_layers)):
+        reducer.keep_local(variable)
+    accumulator = (
+        Accumulator(bridge(), passes, average_aggregated_gradients) if passes > 1 else None
+    )
+    _reduce_before_loss_scaling()
+    plain = optimizer._plain() if isinstance(optimizer, _Distributed) else optimizer
+    return _twin(plain, _class_for(plain, reducer, accumulator))
+
+
+def weights_of(local_layers: Any) -> list[Any]:
+    layers = [] if local_layers is None else keras.tree.flatten(local_layers)
+    for layer in layers:
+        if not isinstance(layer, keras.layers.Layer):
+            raise ValueError(f"local_layers takes Keras layers, not {type(layer).__name__}.")
+        if not layer.built:
+            raise ValueError(
+                f'The local layer "{layer.name}" has no weights yet, so they would be shared. '
+                "Build the model first."
+            )
+    return [weight for layer in layers for weight in layer.weights]
+
+
+def load_model(
+    filepath: str | os.PathLike[str],
+    custom_optimizers: Iterable[type] | None = None,
+    custom_objects: dict[str, Any] | None = None,
+    compression: Any = Compression.none,
+    legacy_opts: bool = False,
+) -> Any:
+    """Load a saved model, and wrap its optimizer, state and all, in a `DistributedOptimizer`."""
+    if legacy_opts:
+        raise ValueError("load_model: Keras 3 has no legacy optimizers. Leave legacy_opts out.")
+    objects = {cls.__name__: cls for cls in custom_optimizers or ()} | (custom_objects or {})
+    model = keras.models.load_model(filepath, custom_objects=objects)
+    if getattr(model, "optimizer", None) is not None:
+        model.optimizer = distribute(model.optimizer, compression=compression)
+    return model

@@ -1,0 +1,218 @@
+"""Callbacks for `model.fit` on several ranks."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+from horovod._keras.backend import bridge
+from horovod._keras.variables import broadcast_model, optimizers_of
+from roundel._collectives.lifecycle import rank, size
+from roundel._collectives.objects import allgather_object
+
+__all__ = [
+    "BestModelCheckpoint",
+    "BroadcastGlobalVariablesCallback",
+    "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback",
+    "MetricAverageCallback",
+]
+
+Logs = dict[str, Any] | None
+
+
+class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
+    """Starts every rank from the root's weights and optimizer state, `local_variables` aside.
+
+    It acts before the first batch of each `fit`, and again after it, for the variables that the
+    first batch has made.
+    """
+
+    def __init__(
+        self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
+    ) -> None:
+        super().__init__()
+        self.root_rank = root_rank
+        self.broadcast_done = False
+        self._local = list(local_variables or ())
+
+    def register_local_var(self, var: Any) -> None:
+        self._local.append(var)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self.broadcast_done = False
+        self._broadcast()
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if not self.broadcast_done:
+            self.broadcast_done = self._broadcast()
+
+    def _broadcast(self) -> bool:
+        return broadcast_model(self.model, optimizers_of(self.model), self.root_rank, self._local)
+
+
+class MetricAverageCallback(keras.callbacks.Callback):
+    """Replaces each number in an epoch's logs with its mean over the ranks that have it.
+
+    List it before the callbacks that read the logs, so that all ranks decide alike.
+    """
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        logs = {} if logs is None else logs
+        arrays = {
+            key: keras.ops.convert_to_numpy(x) if keras.ops.is_tensor(x) else np.asarray(x)
+            for key, x in logs.items()
+            if keras.ops.is_tensor(x) or isinstance(x, int | float | np.ndarray | np.number)
+        }
+        bridge().settle()
+        gathered: dict[str, list[Any]] = {}
+        for theirs in allgather_object(arrays):
+            for key, value in theirs.items():
+                gathered.setdefault(key, []).append(value)
+        for key, values in gathered.items():
+            mean = np.mean(values, axis=0, dtype=np.float64)
+            logs[key] = mean if mean.ndim else float(mean)
+
+
+class LearningRateScheduleCallback(keras.callbacks.Callback):
+    """Sets the rate to `initial_lr * multiplier(epoch)` from `start_epoch` until `end_epoch`.
+
+    Without `staircase` it does so at every batch, with a fractional epoch. Keras keeps momentum
+    already multiplied by the rate, so `momentum_correction` rescales it when the rate changes.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: float | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__()
+        if initial_lr is None:
+            raise ValueError(f"{type(self).__name__} needs initial_lr.")
+        self.initial_lr = initial_lr
+        self.multiplier = multiplier if callable(multiplier) else lambda epoch: multiplier
+        self.start_epoch = start_epoch
+        self.end_epoch = end_epoch
+        self.staircase = staircase or not callable(multiplier)
+        self.momentum_correction = momentum_correction
+        self.steps_per_epoch = steps_per_epoch
+        self._epoch = 0
+        self._steps = 0
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._steps = self.steps_per_epoch or self.params.get("steps") or 0
+        if not self.staircase and not self._steps:
+            raise ValueError(
+                f"{type(self).__name__} cannot tell how many batches an epoch has. Pass "
+                "steps_per_epoch to it, or to fit()."
+            )
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._epoch = epoch
+        if self.staircase and self._in_range():
+            self._set_rate(epoch)
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        if not self.staircase and self._in_range():
+            self._set_rate(self._epoch + batch / self._steps)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if logs is not None:
+            logs["lr"] = self._rate()
+
+    def _in_range(self) -> bool:
+        ended = self.end_epoch is not None and self._epoch >= self.end_epoch
+        return self._epoch >= self.start_epoch and not ended
+
+    def _rate(self) -> float:
+        return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+
+    def _set_rate(self, epoch: float) -> None:
+        optimizer, before = self.model.optimizer, self._rate()
+        optimizer.learning_rate = self.initial_lr * self.multiplier(epoch)
+        if self.momentum_correction and before and (ratio := self._rate() / before) != 1:
+            for velocity in _velocities(optimizer):
+                velocity.assign(velocity * ratio)
+
+
+def _velocities(optimizer: Any) -> list[Any]:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if not optimizer.built or not getattr(optimizer, "momentum", 0):
+        return []
+    if isinstance(optimizer, keras.optimizers.SGD):
+        return [v for v in optimizer.momentums if v is not None]
+    if isinstance(optimizer, keras.optimizers.RMSprop):
+        return [v for v in optimizer._momentums if v is not None]
+    return []
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the rate in a line from `initial_lr / size()` to `initial_lr`, batch by batch."""
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        def multiplier(epoch: float) -> float:
+            done = min((epoch + 1 / self._steps) / warmup_epochs, 1)  # When this batch is over.
+            return (1 + done * (size() - 1)) / size()
+
+        super().__init__(
+            initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+        )
+        self.verbose = verbose
+        self._warmup_epochs = warmup_epochs
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if epoch < self._warmup_epochs <= epoch + 1:
+            self._set_rate(epoch + 1)  # With steps_per_execution, the last batch had no call.
+            if self.verbose and rank() == 0:
+                print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")
+        super().on_epoch_end(epoch, logs)
+
+
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+    """A `ModelCheckpoint` that keeps the best model only. Use it on one rank.
+
+    `filepath` can also be set as an attribute, before `fit`.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+        *,
+        filepath: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(
+            filepath or "unset.weights.h5",  # Keras wants a path, and checks its ending.
+            monitor=monitor,
+            verbose=verbose,
+            save_best_only=True,
+            save_weights_only=save_weights_only,
+            mode=mode,
+            save_freq=save_freq,
+        )
+        self.filepath = filepath
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if not self.filepath:
+            raise ValueError('BestModelCheckpoint has nowhere to save. Pass filepath="best.keras".')
+        self.filepath = os.fspath(self.filepath)

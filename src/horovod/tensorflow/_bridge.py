@@ -1,0 +1,68 @@
+"""TensorFlow's side of the code that it shares with Keras."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from horovod._keras.bridge import Bridge, Work
+from horovod.tensorflow import _collectives
+from horovod.tensorflow._graph import call, clear_lanes, verbatim
+from roundel._collectives.ops import op_name
+
+
+class TensorFlowBridge(Bridge):
+    def is_traced(self, tensors: Sequence[Any]) -> bool:
+        return not tf.executing_eagerly()
+
+    def unconverted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return verbatim(function)
+
+    def through(self, work: Work, tensors: Sequence[Any]) -> list[Any]:
+        tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
+        return call(work, tensors, [tf.TensorSpec(x.shape, x.dtype) for x in tensors])
+
+    def allreduce(self, tensors: Sequence[Any], **options: Any) -> list[Any]:
+        return _collectives.allreduce(tensors, **options)
+
+    def divide(self, tensor: Any, number: Any) -> Any:
+        if self.is_sparse(tensor):
+            values = self.divide(tensor.values, number)
+            return tf.IndexedSlices(values, tensor.indices, tensor.dense_shape)
+        divisor = tf.cast(number, tensor.dtype)
+        return tf.truncatediv(tensor, divisor) if tensor.dtype.is_integer else tensor / divisor
+
+    def value_of(self, variable: Any) -> Any:
+        return tf.convert_to_tensor(variable)
+
+    def one_and_firsts(self, tensors: Sequence[Any]) -> Any:
+        firsts = [tf.cast(tf.reshape(x, [-1])[:1], tf.float32) for x in tensors]
+        return tf.stop_gradient(tf.concat([[1.0], *firsts], 0))
+
+    def zeros_like(self, variable: Any) -> Any:
+        return tf.zeros_like(variable)
+
+    def identity(self, variable: Any) -> Any:
+        is_keras = not tf.is_tensor(variable) or hasattr(variable, "path")
+        return id(variable.value if is_keras else variable)
+
+    def is_sparse(self, tensor: Any) -> bool:
+        return isinstance(tensor, tf.IndexedSlices)
+
+    def dense(self, tensor: Any) -> Any:
+        return tf.convert_to_tensor(tensor)
+
+    def sparse_allreduce(self, tensor: Any, **options: Any) -> Any:
+        word = op_name(options.pop("op"))
+        if word not in ("sum", "average"):
+            raise NotImplementedError(
+                f"allreduce: IndexedSlices can be summed or averaged, but have no {word}. "
+                "Make them dense with tf.convert_to_tensor()."
+            )
+        values, indices = _collectives.allgather([tensor.values, tensor.indices], **options)
+        if word == "average":
+            values = self.divide(values, self.number(options["process_set"].size))
+        return tf.IndexedSlices(values, indices, tensor.dense_shape)
+
+    def recover(self) -> None:
+        clear_lanes()

@@ -1,0 +1,130 @@
+"""The distributed tape and optimizer.
+
+`name`, `use_locking`, the devices and the groups are accepted and have no effect: a step's
+gradients always travel as one group.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from horovod._keras.gradients import Reducer
+from horovod._keras.optimizer import distribute, weights_of
+from horovod.common.basics import Average, ProcessSet, global_process_set
+from horovod.tensorflow._bridge import TensorFlowBridge
+from horovod.tensorflow._graph import verbatim
+from horovod.tensorflow.compression import Compression
+from roundel._collectives.ops import Op
+
+
+class DistributedGradientTape(tf.GradientTape):
+    """Stands for `gradtape`, before or after it has recorded, and averages what `gradient` gives.
+
+    Every rank of `process_set` must ask for the gradients of the same sources.
+    """
+
+    __slots__ = ("_local_tape", "_reducer")  # Outside the dictionary, which is shared.
+
+    @verbatim
+    def __init__(
+        self,
+        gradtape: Any,
+        device_dense: str = "",
+        device_sparse: str = "",
+        compression: Any = Compression.none,
+        sparse_as_dense: bool = False,
+        op: Op = Average,
+        gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        groups: Any = None,
+        process_set: ProcessSet = global_process_set,
+        scale_local_gradients: bool = True,
+    ) -> None:
+        if not isinstance(gradtape, tf.GradientTape):
+            raise ValueError(
+                f"DistributedGradientTape takes a tf.GradientTape, not {type(gradtape).__name__}."
+            )
+        object.__setattr__(self, "__dict__", vars(gradtape))  # One recording serves both.
+        self._local_tape = getattr(gradtape, "_local_tape", gradtape)
+        self._reducer = Reducer(
+            TensorFlowBridge(),
+            compression=compression,
+            sparse_as_dense=sparse_as_dense,
+            op=op,
+            gradient_predivide_factor=gradient_predivide_factor,
+            process_set=process_set,
+            scale_local_gradients=scale_local_gradients,
+        )
+
+    def register_local_source(self, source: Any) -> None:
+        """Leave `source` to each rank: its gradient is not reduced."""
+        self._reducer.keep_local(source)
+
+    @verbatim
+    def gradient(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        local = self._local_tape.gradient(target, sources, *args, **kwargs)
+        reduced = self._reducer.reduce(tf.nest.flatten(local), tf.nest.flatten(sources))
+        return tf.nest.pack_sequence_as(local, reduced)
+
+
+@verbatim
+def PartialDistributedGradientTape(
+    gradtape: Any,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: Op = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> DistributedGradientTape:
+    """A `DistributedGradientTape` that leaves the weights of `local_layers` to each rank."""
+    tape = DistributedGradientTape(
+        gradtape,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        op=op,
+        gradient_predivide_factor=gradient_predivide_factor,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+    )
+    for weight in weights_of(local_layers):
+        tape.register_local_source(weight)
+    return tape
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    use_locking: bool = False,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    backward_passes_per_step: int = 1,
+    op: Op = Average,
+    gradient_predivide_factor: float = 1.0,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """As `horovod.keras.DistributedOptimizer`. Use this or the tape: with both, gradients are
+    reduced twice.
+    """
+    return distribute(
+        optimizer,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        gradient_predivide_factor=gradient_predivide_factor,
+        op=op,
+        backward_passes_per_step=backward_passes_per_step,
+        average_aggregated_gradients=average_aggregated_gradients,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+    )
