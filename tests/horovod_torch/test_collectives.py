@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import horovod.torch as hvd
 from horovod.torch.compression import Compressor, FP16Compressor, NoneCompressor
+from roundel._collectives import sparse
 
 OPS = {
     hvd.Average: lambda stack: stack.mean(0),
@@ -273,6 +274,7 @@ def test_under_join_an_average_divides_by_all_ranks(ranks, layout):
             assert hvd.allreduce(x) == hvd.synchronize(hvd.allreduce_async(x)) == 2
             assert hvd.allreduce(x, op=hvd.Min) == 3
             assert hvd.sparse_allreduce_async(x.to_sparse(), "x", hvd.Average)().to_dense() == 2
+            assert sparse.allreduce([x.to_sparse()], under_join="active").wait()[0].to_dense() == 3
             for call in (hvd.allgather, hvd.reducescatter, lambda x: hvd.broadcast(x, 0)):
                 with pytest.raises(hvd.HorovodInternalError, match=r"in join\(\): rank 1"):
                     call(x)

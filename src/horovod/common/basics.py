@@ -4,7 +4,6 @@
 """
 
 import importlib.util
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,7 +26,7 @@ from roundel._collectives.lifecycle import (
 )
 from roundel._collectives.ops import Op, ReduceOp
 from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._engine import rendezvous
+from roundel._engine import launchers, rendezvous
 from roundel._tracing import start_timeline, stop_timeline
 
 __all__ = [
@@ -110,16 +109,18 @@ def mpi_built() -> bool:
 
 def mpi_enabled() -> bool:
     """Whether MPI started the ranks, so that a script can use mpi4py beside Horovod's calls."""
-    return mpi_built() and any(name in os.environ for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
+    if not (is_initialized() and mpi_built()):
+        return False
+    job = lifecycle.current_job("mpi_enabled()")
+    return any(launch.launcher == "mpirun" for launch in launchers.detect(job.settings))
 
 
 def mpi_threads_supported() -> bool:
     """Whether several threads may call MPI at once. A ValueError unless `mpi_enabled()`."""
-    lifecycle.current_job("mpi_threads_supported()")
     if not mpi_enabled():
         raise ValueError(
-            "mpi_threads_supported(): MPI is not enabled. Install mpi4py, and start the job "
-            "with mpirun."
+            "mpi_threads_supported(): MPI is not enabled. Install mpi4py, start the job with "
+            "mpirun or `horovodrun --mpi`, and call init() first."
         )
     from mpi4py import MPI
 
@@ -131,7 +132,8 @@ def gloo_built() -> bool:
 
 
 def gloo_enabled() -> bool:
-    return gloo_built() and not mpi_enabled()
+    """Whether the job runs without MPI."""
+    return is_initialized() and not mpi_enabled()
 
 
 def nccl_built() -> int:

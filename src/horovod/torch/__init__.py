@@ -5,6 +5,7 @@ from types import ModuleType
 
 from horovod.torch import compression, mpi_ops
 from horovod.torch._moving import allgather_object, broadcast_object
+from horovod.torch.functions import broadcast_optimizer_state, broadcast_parameters
 from horovod.torch.mpi_ops import (
     Adasum,
     Average,
@@ -67,12 +68,14 @@ from horovod.torch.mpi_ops import (
     stop_timeline,
     synchronize,
 )
+from horovod.torch.optimizer import DistributedOptimizer
 from horovod.torch.sync_batch_norm import SyncBatchNorm
 
 __all__ = [
     "Adasum",
     "Average",
     "Compression",
+    "DistributedOptimizer",
     "HorovodInternalError",
     "Max",
     "Min",
@@ -96,6 +99,8 @@ __all__ = [
     "broadcast_async",
     "broadcast_async_",
     "broadcast_object",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
     "ccl_built",
     "compression",
     "cross_rank",
