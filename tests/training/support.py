@@ -1,6 +1,7 @@
 """Small models and batches, in float64 so that N ranks can be held to one process closely."""
 
 import contextlib
+import functools
 import logging
 
 import torch
@@ -60,19 +61,29 @@ class OneProcess:
     def mean(self, loss_of_rank):
         return sum(loss_of_rank(rank) for rank in self.ranks) / len(self.ranks)
 
-    def sum(self, loss_of_rank):
+    def total(self, loss_of_rank):
         return sum(loss_of_rank(rank) for rank in self.ranks)
 
 
 class Rank(OneProcess):
-    def __init__(self, bucket_bytes):
+    def __init__(self, bucket_bytes=200, overlap=True):
+        self.overlap = overlap
         self.ranks = [roundel.rank()]
         self.size = roundel.size()
         self.bucket_bytes = bucket_bytes
 
     def wrap(self, optimizer, model=None, **options):
         options.setdefault("bucket_bytes", self.bucket_bytes)
+        options.setdefault("overlap", self.overlap)
         return roundel.DistributedOptimizer(optimizer, model, **options)
+
+
+def train(who, model, optimizer, steps=4, first=0):
+    for step in range(first, first + steps):
+        optimizer.zero_grad()
+        who.mean(functools.partial(loss_of, model, step)).backward()
+        optimizer.step()
+    return snapshot(model, optimizer)
 
 
 def assert_same_bits(results):
@@ -80,9 +91,9 @@ def assert_same_bits(results):
         torch.testing.assert_close(result, results[0], rtol=0, atol=0, equal_nan=True)
 
 
-def equals_one_process(job, loop, *, bucket_bytes=200, tolerance=1e-9, who=Rank):
+def equals_one_process(job, loop, *, bucket_bytes=200, tolerance=1e-9, overlap=True):
     """Run `loop(who)` on the ranks and in one process, and compare what it returns."""
-    results = job.run(lambda: loop(who(bucket_bytes)))
+    results = job.run(lambda: loop(Rank(bucket_bytes, overlap)))
     assert_same_bits(results)
     expected = loop(OneProcess(job.size))
     torch.testing.assert_close(results[0], expected, rtol=tolerance, atol=tolerance)

@@ -10,7 +10,12 @@ from horovod.torch._moving import allgather_object, broadcast_object
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._training import copying
 
-__all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
+__all__ = [
+    "allgather_object",
+    "broadcast_object",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+]
 
 
 def broadcast_parameters(

@@ -73,7 +73,9 @@ def _broadcast(
     ).wait()
 
 
-def copy_tensors(named: Named, root: int, process_set: ProcessSet) -> None:
+def copy_tensors(
+    named: Named, root: int, process_set: ProcessSet, *, aliases: bool = False
+) -> None:
     """Broadcast each tensor among its replicas, from `root` or else from the first of them."""
     marked = localities_by_address()
     shares: dict[ProcessSet, Named] = {process_set: []}
@@ -93,11 +95,27 @@ def copy_tensors(named: Named, root: int, process_set: ProcessSet) -> None:
         names, tensors = [name for name, _ in dense], [tensor for _, tensor in dense]
         source = _root_of(replicas, root)
         _broadcast(tensors, source, "parameters", replicas, names)
-        if others := [tensor for _, tensor in share if tensor.layout != torch.strided]:
-            values = _share([tensor.detach() for tensor in others], source, "parameters", replicas)
-            with torch.no_grad():
-                for tensor, value in zip(others, values, strict=True):
-                    tensor.copy_(value)
+        if sparse := [(name, tensor) for name, tensor in share if tensor.layout != torch.strided]:
+            own = [tensor.detach().cpu() for _, tensor in sparse]
+            values = _share(own, source, "parameters", replicas)
+            for pair, value in zip(sparse, values, strict=True) if values is not own else ():
+                _assign_sparse(*pair, value, aliases)
+
+
+@torch.no_grad()
+def _assign_sparse(name: str, tensor: Tensor, value: Tensor, alias: bool) -> None:
+    if not tensor.is_sparse:
+        tensor.copy_(value)
+    elif tensor._nnz() == value._nnz() and tensor.is_coalesced() == value.is_coalesced():
+        tensor._indices().copy_(value._indices())
+        tensor._values().copy_(value._values())
+    elif alias:  # New storage would not reach the tensor that it stands for.
+        raise ValueError(
+            f'broadcast_parameters: the sparse tensor "{name}" has another pattern on the root, '
+            "which cannot be written through a state_dict(). Pass the module itself."
+        )
+    else:
+        tensor.copy_(value)
 
 
 def broadcast_parameters(
@@ -116,7 +134,8 @@ def broadcast_parameters(
     """
     named = _named(parameters)
     engine = process_set._require("broadcast_parameters")
-    copy_tensors(named, start.check_root("broadcast_parameters", root_rank, engine), process_set)
+    root = start.check_root("broadcast_parameters", root_rank, engine)
+    copy_tensors(named, root, process_set, aliases=isinstance(parameters, Mapping))
     reducers_in_job()  # If the job is a new one, they must be ready for the next backward pass.
 
 
@@ -221,7 +240,7 @@ def broadcast_optimizer_state(
         (
             [{k: v for k, v in group.items() if k not in kept} for group in optimizer.param_groups],
             {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)},
-            [(r.ledger.steps, r.ledger.reductions) for r in reducers],
+            [(r.number, r.ledger.steps, r.ledger.reductions) for r in reducers],
         ),
         root,
         "optimizer options",
@@ -232,8 +251,9 @@ def broadcast_optimizer_state(
             del group[key]
         group.update(values)
     optimizer.state.update(common)
-    for each, count in zip(reducers, counts, strict=False):
+    for each, (number, *count) in zip(reducers, counts, strict=False):
         if each.options.process_set is process_set:
+            each.renumber(number)
             each.realign(*count)
 
 

@@ -154,7 +154,7 @@ class Exchange:
                         self._marks[slot.index] = self._marks.get(slot.index, 0) + _Mark.LATE
                         self._watch.scan(self._step, [slot.name], [grad.to_dense()])
 
-    def send_tally(self, counts: Sequence[int], **context: str) -> None:
+    def send_tally(self, counts: Sequence[int], *, backward: str = "ended") -> None:
         """Start the tally. The caller's `counts` are summed along with it."""
         words = np.zeros(len(self.plan.slots) + 1 + len(counts), np.int64)
         words[len(self.plan.slots) :] = 1, *counts
@@ -165,7 +165,7 @@ class Exchange:
             name=self._name,
             process_set=self.plan.process_set,
             in_place=True,
-            context=self._context | context | {"the parameters": self.plan.digest},
+            context=self._context | {"backward": backward, "the parameters": self.plan.digest},
             blocking=True,
         )
 
@@ -200,7 +200,8 @@ class Exchange:
             slots[i]: None for i, word in marks.items() if _Mark.SPARSE.count(word)
         }
         for slot in sparse:
-            if (grad := slot.parameter.grad) is not None and grad.is_sparse and not as_dense:
+            grad = slot.parameter.grad
+            if grad is not None and grad.is_sparse and not as_dense and not self._is_late(slot):
                 sparse[slot], slot.parameter.grad = grad, None
         for bucket, (_, grads, staged, taken) in self._flights.items():
             if taken:

@@ -4,6 +4,7 @@ import cmath
 import math
 from collections import deque
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from roundel._collectives import start
 from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet
 from roundel._errors import name_ranks
+from roundel._kernels.packing import Bundle, fused_packer
 from roundel._log import log
 
 
@@ -24,7 +26,7 @@ class _Finding(NamedTuple):
 
 class _Scan(NamedTuple):
     names: Sequence[str]
-    peaks: list[Tensor]  # On the GPU: the largest magnitude in each gradient.
+    flags: Tensor  # On the GPU: whether each gradient has a value that is not finite.
 
 
 def _values(grad: Tensor) -> Tensor:
@@ -32,7 +34,22 @@ def _values(grad: Tensor) -> Tensor:
 
 
 def _peaks(grads: Sequence[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm([g if g.numel() else g.new_zeros(1) for g in grads], math.inf))
+    """The largest magnitude in each, or NaN."""
+    grads = [grad if grad.numel() else grad.new_zeros(1) for grad in grads]
+    if all(grad.is_cpu and not grad.is_complex() for grad in grads):  # Their norm is slow.
+        return [torch.maximum(-low, high) for low, high in map(torch.aminmax, grads)]
+    return list(torch._foreach_norm(grads, math.inf))
+
+
+def _flags(grads: Sequence[Tensor]) -> Tensor:
+    """Of CUDA gradients. A usual bucket takes one launch, and makes no tensor for each gradient."""
+    device = grads[0].device
+    kinds = set(map(attrgetter("dtype"), grads)), set(map(Tensor.get_device, grads))
+    if len(kinds[0]) == len(kinds[1]) == 1 and all(map(Tensor.is_contiguous, grads)):
+        with torch.cuda.device(device.index):
+            if not isinstance(packer := fused_packer(device), str):
+                return packer.scan(Bundle(grads))
+    return (~torch.stack([peak.to(device) for peak in _peaks(grads)]).isfinite()).int()
 
 
 class Watch:
@@ -57,9 +74,9 @@ class Watch:
         """Look at this rank's own gradients, in the order in which backward made them."""
         if self.warned or self._found:
             return
-        if not any(grad.is_cpu for grad in grads):
+        if not any(map(attrgetter("is_cpu"), grads)):
             if grads:
-                self._scans.append(_Scan(names, _peaks(grads)))
+                self._scans.append(_Scan(names, _flags(grads)))
             return
         for name, grad in zip(names, grads, strict=True):
             # A sum is the quickest pass, but it can overflow on finite values.
@@ -70,10 +87,10 @@ class Watch:
     def alarmed(self, *, wait: bool = False) -> bool:
         """Whether this rank has something to tell the others."""
         while self._arriving and not self._found and (wait or self._arriving[0][3].query()):
-            step, names, peaks, arrived = self._arriving.popleft()
+            step, names, flags, arrived = self._arriving.popleft()
             arrived.synchronize()
-            if not all(finite := peaks.isfinite().tolist()):
-                self._found = _Finding(step, names[finite.index(False)], True)
+            if any(found := flags.tolist()):
+                self._found = _Finding(step, names[found.index(1)], True)
         return self._found is not None
 
     def confer(self, alarms: int, name: str, process_set: ProcessSet) -> None:
@@ -107,12 +124,13 @@ class Watch:
         """An update uses the gradients."""
         self._warn()
         scans, self._scans = self._scans, []
-        by_device: dict[torch.device, _Scan] = {}
+        by_device: dict[int, tuple[list[str], list[Tensor]]] = {}
         for scan in scans:
-            names, peaks = by_device.get(scan.peaks[0].device, ((), []))
-            by_device[scan.peaks[0].device] = _Scan((*names, *scan.names), peaks + scan.peaks)
-        for device, (names, peaks) in by_device.items():
-            copy = torch.stack(peaks).to("cpu", non_blocking=True)
+            names, flags = by_device.setdefault(scan.flags.get_device(), ([], []))
+            names += scan.names
+            flags.append(scan.flags)
+        for device, (names, flags) in by_device.items():
+            copy = torch.cat(flags).to("cpu", non_blocking=True)
             self._arriving.append(
                 (step, names, copy, torch.cuda.current_stream(device).record_event())
             )
@@ -137,8 +155,8 @@ def overflow_together(
     device = parameters[0].device
     grads = [_values(p.grad).detach() for p in parameters if p.grad is not None]
     # Zero times a peak is zero, or NaN: a flag that survives the sum, and adds nothing if clear.
-    peaks = [peak.to(device, torch.float32) for peak in _peaks(grads)] if grads else []
-    flag = (torch.stack(peaks) * 0).sum() if peaks else torch.zeros((), device=device)
+    peaks = [peak.to(device) for peak in _peaks(grads)] if grads else []
+    flag = (torch.stack(peaks) * 0).sum().float() if peaks else torch.zeros((), device=device)
     start.allreduce(
         [flag], op="sum", name=name, process_set=process_set, in_place=True, blocking=True
     ).wait()

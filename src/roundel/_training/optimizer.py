@@ -39,9 +39,9 @@ class Distributed(Optimizer):
 
     def _reducers(self) -> list[Reducer]:
         """Its own, and those of later optimizers that share parameters with it."""
-        self._reducer.refresh()
+        self._reducer.catch_up()
         for partner in self._reducer.partners:
-            partner.refresh()
+            partner.catch_up()
         return [self._reducer, *self._reducer.partners]
 
     def synchronize(self) -> None:
@@ -55,6 +55,7 @@ class Distributed(Optimizer):
 
     def _synchronize(self) -> list[Reducer]:
         own, *partners = reducers = self._reducers()
+        own.options.process_set.included()  # Raises if the set is not in use.
         for partner in partners:
             ours, theirs = own.options, partner.options
             if ours.op != theirs.op or ours.process_set is not theirs.process_set:
@@ -242,20 +243,24 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     master_weights: bool = False,
     bucket_bytes: int | None = None,
+    overlap: bool | None = None,
     check_every: int = 100,
     local_options: Sequence[str] = (),
 ) -> Distributed:
     """Make `optimizer` train on the gradients of all ranks, and return it.
 
     Every rank of `process_set` must wrap the same optimizers in the same order. Each gets the
-    first rank's weights: those of `model`, with its buffers, and those of the optimizer. From
-    then on every `backward_passes_per_step`-th `backward()` returns with its gradients reduced.
+    first rank's weights: those of `model`, with its buffers, and those of the optimizer. (An
+    elastic job leaves that to its state.) From then on every `backward_passes_per_step`-th
+    `backward()` returns with its gradients reduced.
 
     Args:
         model: Also gives the parameters their names, and their order in the forward pass.
         op: Average or Sum of the gradients, or Adasum of the ranks' updates.
         master_weights: Update float32 copies of half parameters, from float32 gradients.
         bucket_bytes: How much travels together; by default 4 MiB on CPUs and 32 MiB on GPUs.
+        overlap: Whether buckets leave during backward. By default they do unless that is slower:
+            over shared memory, with no core to spare.
         check_every: Steps between comparisons of the ranks' weights and options; 0 for none.
         local_options: Keys of the parameter groups that are neither compared nor broadcast.
 
@@ -275,11 +280,13 @@ def DistributedOptimizer(
         process_set=process_set,
         master_weights=master_weights,
         bucket_bytes=bucket_bytes,
+        overlap=overlap,
         check_every=check_every,
         local_options=local_options,
     )
-    lifecycle.current_job("DistributedOptimizer()")
-    if process_set.included():
+    # A worker that enters an elastic job gets here alone. It is the state's sync() that copies.
+    elastic = lifecycle.current_job("DistributedOptimizer()").settings.elastic
+    if process_set.included() and not elastic:
         assert process_set.ranks is not None
         copying.copy_tensors(
             copying.weights_of(optimizer, model), process_set.ranks[0], process_set

@@ -31,6 +31,7 @@ class Options:
     process_set: ProcessSet = global_process_set
     master_weights: bool = False
     bucket_bytes: int | None = None
+    overlap: bool | None = None
     check_every: int = 100
     local_options: Sequence[str] = ()
 

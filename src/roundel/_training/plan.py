@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from roundel._collectives.process_set import ProcessSet
+from roundel._engine.job import Job
 from roundel._engine.request import hash64
 from roundel._training.locality import locality_of, replicas_of
 from roundel._training.options import Options
@@ -66,6 +67,16 @@ class Plan:
         self.digest = hash64(repr([self.description, [len(slots) for slots in cuts]]).encode())
 
 
+def overlap_pays(plan: Plan, job: Job) -> bool:
+    """Shared memory is copied by the cores that compute, so it gains only from an idle one."""
+    engine = plan.process_set._engine
+    if not (engine and engine.segment and all(slot.parameter.is_cpu for slot in plan.slots)):
+        return True
+    near = [job.roster.cards[rank] for rank in job.roster.neighbours(job.rank)]
+    cores = len({core for card in near for core in card.cores})
+    return min(cores, near[0].quota or math.inf) >= len(near) * (torch.get_num_threads() + 1)
+
+
 def make_plans(
     named: Sequence[tuple[str, Tensor]], trained: set[int], options: Options
 ) -> tuple[list[Plan], list[Slot]]:
@@ -94,16 +105,18 @@ def _cut(slots: list[Slot], options: Options) -> list[list[Slot]]:
         if members := [left.pop(id(p)) for p in group if id(p) in left]:
             cuts.append(members)
     filling: dict[tuple[torch.device, torch.dtype], Any] = {}
-    for slot in left.values():
+    rest = []
+    for slot in reversed(left.values()):
         p = slot.parameter
         limit = options.bucket_bytes or (CPU_BUCKET_BYTES if p.is_cpu else GPU_BUCKET_BYTES)
         if p.nbytes >= limit:  # Alone, it costs nothing if it turns out unused or sparse.
-            cuts.append([slot])
+            rest.append([slot])
             continue
         members, room = filling.get((p.device, p.dtype), ([], 0))
         if not members or p.nbytes > room:
-            members, room = [], limit
-            cuts.append(members)
+            # The first layers' bucket cannot leave before backward ends, so it is a small one.
+            members, room = [], limit if members else limit // 8
+            rest.append(members)
         members.append(slot)
         filling[p.device, p.dtype] = members, room - p.nbytes
-    return cuts
+    return cuts + [members[::-1] for members in reversed(rest)]

@@ -26,11 +26,11 @@ from roundel._engine.job import Job
 from roundel._errors import MismatchError
 from roundel._log import log
 from roundel._training import internals, replicas
-from roundel._training.exchange import Exchange
+from roundel._training.countdown import Countdown
 from roundel._training.internals import graph_task
 from roundel._training.locality import locality_of
 from roundel._training.options import Options
-from roundel._training.plan import Bucket, Plan, Slot, make_plans
+from roundel._training.plan import Plan, Slot, make_plans, overlap_pays
 from roundel._training.reduction import Ledger, Reduction, named_weights
 
 REDUCE_ALONE = False
@@ -79,13 +79,14 @@ class Reducer:
         self._given = {id(p): (place, name, p) for place, (name, p) in enumerate(named)}
         self._serial = next(_serials)
         self._lock = threading.RLock()  # Autograd has a thread for each device.
-        self._job: Job | None = None
+        self._job: weakref.ref[Job] | None = None  # Weak, or its ports would outlive shutdown().
         self._hooks: dict[int, RemovableHandle] = {}
         self._key: object = None
         self._trained: set[int] = set()
         self.plans: list[Plan] = []
         self._special: list[Slot] = []
         self._repeated: set[int] = set()  # Have had several gradients in one pass.
+        self._overlap = False
         self._passes = 0
         self._settled = False  # Whether the gradients are reduced, and no step has used them.
         self._had_gradients = False
@@ -108,9 +109,9 @@ class Reducer:
 
     def bind(self, job: Job | None) -> None:
         """Start afresh if `job` is a new one, in which some ranks may be new too."""
-        if job is self._job:
+        if not self.outdated():
             return
-        self._job, self.active = job, False
+        self._job, self.active = weakref.ref(job) if job else None, False
         self.ledger, self._reduction = Ledger(carry=self.ledger.carry), None
         self._passes, self._settled = 0, False
         self._forget_pass()
@@ -131,12 +132,26 @@ class Reducer:
     def _forget_pass(self) -> None:
         self._pass: Callable[[], object | None] = _no_pass
         self._task = -1
-        self._awaited: dict[int, tuple[set[int], Exchange, Bucket]] = {}
-        self._full: list[tuple[Exchange, Bucket]] = []
-        self._stream: tuple[int, int] | None = None
+        self._countdown: Countdown | None = None
+
+    def renumber(self, number: int) -> None:
+        """Take the number that this optimizer has on another rank, whatever came before it here."""
+        process_set = self.options.process_set
+        for other in _reducers.values():
+            if other.number == number and other.options.process_set is process_set:
+                other.number = self.number
+        self.number = number
+        counts = _numbered[lifecycle.current_job("broadcast_optimizer_state")]
+        counts[process_set] = max(counts[process_set], number + 1)
 
     def outdated(self) -> bool:
-        return self._job is not lifecycle._job
+        job = lifecycle._job
+        return self._job != (job and weakref.ref(job))
+
+    def catch_up(self) -> None:
+        """`refresh`, unless the backward pass that has just ended did it."""
+        if not self._settled or self._key is None or self.outdated():
+            self.refresh()
 
     def refresh(self) -> None:
         """Catch up with the job, and with parameters that were added, unfrozen, moved or cast."""
@@ -144,10 +159,7 @@ class Reducer:
             reducers_in_job()
         if self._reduction:
             return
-        job, process_set = self._job, self.options.process_set
-        member = process_set._engine is not None
-        if job and not member:
-            process_set.included()  # Raises if the set is not in use.
+        job, member = lifecycle._job, self.options.process_set._engine is not None
         self.active = bool(job and member and (job.size > 1 or REDUCE_ALONE))
         if optimizer := self.optimizer():
             listed = [p for group in optimizer.param_groups for p in group["params"]]
@@ -193,6 +205,10 @@ class Reducer:
         ordered = sorted(owned, key=lambda key: self._given.get(key, last)[0])
         named = [(self.names[key], owned[key]) for key in ordered]
         self.plans, self._special = make_plans(named, self._trained, self.options)
+        job, wish = lifecycle._job, self.options.overlap
+        self._overlap = (
+            any(job and overlap_pays(p, job) for p in self.plans) if wish is None else wish
+        )
 
     def _name_parameters(self) -> None:
         optimizer = self.optimizer()
@@ -214,32 +230,12 @@ class Reducer:
 
     def arrive(self, parameter: Tensor) -> None:
         """Autograd has added to this parameter's gradient."""
-        with self._lock:
-            if graph_task() != self._task:
-                self._enter()
-            if not self._awaited:
-                return
-            if self._stream != (stream := internals.stream_of(parameter)):
-                if self._stream:  # Only the end of backward orders one stream after another.
-                    self._awaited = {}
-                    return
-                self._stream = stream
-            if self._full:
-                self._send_full()
-            if entry := self._awaited.get(key := id(parameter)):
-                waiting = entry[0]
-                if key in waiting:
-                    waiting.remove(key)
-                    if not waiting:
-                        self._full.append(entry[1:])
-                        if not internals.has_other_hooks(parameter):
-                            self._send_full()
-
-    def _send_full(self) -> None:
-        assert self._reduction is not None
-        full, self._full = self._full, []
-        for exchange, bucket in full:
-            self._reduction.send_early(exchange, bucket)
+        if self._countdown or graph_task() != self._task:
+            with self._lock:
+                if graph_task() != self._task:
+                    self._enter()
+                if self._countdown:
+                    self._countdown.arrive(parameter)
 
     def _enter(self) -> None:
         """The first gradient of a backward pass, which may be nested in one already seen."""
@@ -250,7 +246,9 @@ class Reducer:
             if self.active and not self.paused:
                 self._passes += 1
                 if self._passes >= self.options.backward_passes_per_step:
-                    self._await_buckets(self._open())
+                    reduction = self._open()
+                    if self._overlap:
+                        self._countdown = Countdown(reduction, self._repeated)
             self._pass = internals.after_backward(self._end)
         else:
             internals.after_backward(self._end)  # In case the pass that was seen has raised.
@@ -262,13 +260,6 @@ class Reducer:
                 self.name, self.plans, self._special, self.options, self.ledger
             )
         return self._reduction
-
-    def _await_buckets(self, reduction: Reduction) -> None:
-        for exchange in reduction.exchanges:
-            for bucket in exchange.plan.buckets:
-                if self._repeated.isdisjoint(bucket.unfrozen):
-                    entry = set(bucket.unfrozen), exchange, bucket
-                    self._awaited.update(dict.fromkeys(bucket.unfrozen, entry))
 
     def _end(self) -> None:
         if self._task != -1:
