@@ -117,7 +117,7 @@ def test_a_gradient_penalty_equals_one_process(ranks):
 def test_one_collective_in_each_pass_and_none_in_evaluation(ranks):
     def work():
         labels, submit = [], Engine.submit
-        model = nn.ModuleDict({"body": nn.Sequential(nn.Identity(), SyncBatchNorm(3))})["body"]
+        model = nn.Sequential(nn.Identity(), SyncBatchNorm(3))
         untracked = SyncBatchNorm(3, track_running_stats=False).eval()
         x = torch.randn(4, 3, requires_grad=True)
         with pytest.MonkeyPatch.context() as patch:
@@ -201,6 +201,18 @@ def test_a_branch_that_only_rank_0_enters_names_the_layer_and_the_others(ranks):
     for message in ranks(3).run(work):
         assert 'rank 0:    allgather "SyncBatchNorm rare"' in message
         assert 'ranks 1-2: allgather "SyncBatchNorm usual"' in message
+
+
+def test_what_one_rank_did_alone_does_not_change_a_layers_name(ranks):
+    def work(rank):
+        model = nn.Sequential(nn.Sequential(SyncBatchNorm(1, momentum=1.0)))
+        if rank == 0:
+            model[0](torch.ones(2, 1))
+        roundel.init()
+        model(torch.full((2, 1), float(rank)))
+        return model[0][0].running_mean.item()
+
+    assert ranks(2, init=False).run(work, pass_rank=True) == [0.5, 0.5]
 
 
 def test_different_widths_name_the_layer(ranks):

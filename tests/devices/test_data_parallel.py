@@ -239,7 +239,7 @@ def test_sync_batch_norm_pools_replicas_and_ranks(ranks):
 def test_a_rank_that_skips_the_model_is_named_not_waited_for(ranks):
     def work():
         model = DataParallel(nn.Sequential(SyncBatchNorm(3)), ["cpu", "cpu"])
-        with pytest.raises(roundel.DeadlockError, match='rank 0: allgather "SyncBatchNorm 0"'):
+        with pytest.raises(roundel.DeadlockError, match=r'0: allgather "SyncBatchNorm module\.0"'):
             roundel.barrier() if roundel.rank() else model(torch.ones(4, 3))
 
     ranks(2).run(work)
@@ -247,7 +247,9 @@ def test_a_rank_that_skips_the_model_is_named_not_waited_for(ranks):
 
 def test_replicas_that_part_ways_are_named():
     model = Call(lambda self, x: self.norm(x) if len(x) == 3 else x, norm=SyncBatchNorm(3))
-    message = "replica 0 on cpu: waits in SyncBatchNorm norm\n  replica 1 on cpu: has returned"
+    message = (
+        "replica 0 on cpu: waits in SyncBatchNorm module.norm\n  replica 1 on cpu: has returned"
+    )
     with pytest.raises(roundel.MismatchError, match=message):
         DataParallel(model, ["cpu", "cpu"])(torch.ones(5, 3))
 

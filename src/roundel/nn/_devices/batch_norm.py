@@ -122,9 +122,8 @@ class SyncBatchNorm(_BatchNorm):
         return self.process_set if self.process_set.size() > 1 else None
 
     def _label(self) -> str:
-        if self._path is None:
-            _find_paths(self)
-        return f"SyncBatchNorm {self._path}" if self._path else "SyncBatchNorm"
+        """For messages. The search for a path that is not known yet is slow."""
+        return _label(_paths_around(self)[self] if self._path is None else self._path)
 
     def _pooled_forward(self, x: Tensor) -> Tensor:
         self._check_input_dim(x)
@@ -160,11 +159,15 @@ class SyncBatchNorm(_BatchNorm):
                 outputs = iter(original._pool([s for offer in offers for s in offer], replicas))
             return [list(islice(outputs, len(offer))) for offer in offers]
 
-        outputs: list[Tensor] = crew.meet(original, self._label(), work, shares)
+        outputs: list[Tensor] = crew.meet(original, original._label, work, shares)
         return outputs
 
     def _normalize(self, shares: Sequence[Share], replicas: crew.Crew | None) -> list[Tensor]:
-        pool = Pool(self._label(), self._ranks())
+        ranks = self._ranks()
+        if ranks and self._path is None:  # No sooner: only now is every rank sure to be here.
+            for layer, path in _paths_around(self).items():
+                layer._path = path if layer._path is None else layer._path
+        pool = Pool(_label(self._path), ranks)
         statistics = pooled_statistics([share.x for share in shares], pool)
         if self.training and self.track_running_stats:
             self._track(statistics)
@@ -201,8 +204,12 @@ def _checked(process_set: Any) -> ProcessSet:
     return process_set
 
 
-def _find_paths(layer: SyncBatchNorm) -> None:
-    """Name `layer` and its kin after their places in the outermost running module that holds it.
+def _label(path: str | None) -> str:
+    return f"SyncBatchNorm {path}" if path else "SyncBatchNorm"
+
+
+def _paths_around(layer: SyncBatchNorm) -> dict[SyncBatchNorm, str]:
+    """The places of `layer` and its kin in the outermost running module that holds it.
 
     A module does not know its parents, and a count of constructions would differ between ranks
     as soon as one of them built an extra model.
@@ -216,11 +223,7 @@ def _find_paths(layer: SyncBatchNorm) -> None:
                 callers[id(caller)] = caller
         frame = frame.f_back
     for model in reversed(callers.values()):
-        if any(module is layer for module in model.modules()):
-            return give_paths(model)
-
-
-def give_paths(model: nn.Module) -> None:
-    for path, module in model.named_modules():
-        if isinstance(module, SyncBatchNorm) and module._path is None:
-            module._path = path
+        paths = {m: path for path, m in model.named_modules() if isinstance(m, SyncBatchNorm)}
+        if layer in paths:
+            return paths
+    return {layer: ""}

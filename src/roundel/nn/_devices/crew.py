@@ -19,7 +19,7 @@ _local = threading.local()
 
 class _Offer(NamedTuple):
     key: object
-    label: str
+    label: Callable[[], str]
     work: Callable[[list[Any], "Crew"], Sequence[Any]]
     value: Any
 
@@ -39,7 +39,10 @@ def seated() -> bool:
 
 
 def meet(
-    key: object, label: str, work: Callable[[list[Any], "Crew"], Sequence[Any]], value: Any
+    key: object,
+    label: Callable[[], str],
+    work: Callable[[list[Any], "Crew"], Sequence[Any]],
+    value: Any,
 ) -> Any:
     """Wait until every replica has brought a value for `key`; return this one's part of `work`."""
     crew, index = _local.seat
@@ -105,7 +108,7 @@ class Crew:
     def _parted(self, states: Sequence[_Offer | _Ended]) -> MismatchError:
         rows = "\n".join(
             f"  {self._label(index)}: "
-            + (f"waits in {state.label}" if isinstance(state, _Offer) else "has returned")
+            + (f"waits in {state.label()}" if isinstance(state, _Offer) else "has returned")
             for index, state in enumerate(states)
         )
         return MismatchError(

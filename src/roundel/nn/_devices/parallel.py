@@ -10,7 +10,6 @@ from torch import nn
 from roundel._collectives import lifecycle
 from roundel._gpus import inventory
 from roundel.nn._devices import batches, nested
-from roundel.nn._devices.batch_norm import give_paths
 from roundel.nn._devices.crew import Crew
 from roundel.nn._devices.replicas import replicate
 from roundel.nn._devices.transfer import Device, move, resolve, trusted
@@ -63,7 +62,6 @@ class DataParallel(nn.DataParallel):
         _check_module(self.module, devices)
         trusted([*devices, target])  # One subprocess for all the pairs.
         calls = batches.scatter(inputs, kwargs, devices, self.dim)
-        give_paths(self.module)
         if len(calls) == 1:
             outputs = [_task(self.module, calls[0], devices[0])()]
         else:
