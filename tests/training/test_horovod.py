@@ -185,6 +185,20 @@ def test_broadcasting_empty_state_takes_no_step(ranks):
     torch.testing.assert_close(ranks(2).run(work), [Net(seed=1).state_dict()] * 2)
 
 
+def test_a_lazy_module_and_wrapping_twice(ranks):
+    def work():
+        model = nn.LazyLinear(1)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters()))
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), op=hvd.Sum)
+        torch.manual_seed(0)
+        for _ in range(2):
+            model(torch.tensor([1.0 + hvd.rank()])).backward()
+            optimizer.step()
+        return model.weight.grad.item()
+
+    assert ranks(2).run(work) == [6, 6]
+
+
 def test_an_optimizer_wrapped_before_init_reduces_in_its_first_backward(ranks):
     def work():
         model, optimizer = start()

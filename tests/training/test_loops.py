@@ -163,6 +163,19 @@ def test_a_dtype_round_trip_and_a_method_other_than_forward(ranks):
     equals_one_process(ranks(2), loop, tolerance=1e-5)
 
 
+def test_reduction_in_backward_resumes_after_parameters_are_swapped(ranks):
+    def loop(who):
+        model = Net()
+        optimizer = who.wrap(torch.optim.SGD(model.parameters(), 0.1), model)
+        for parameter in model.parameters():
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().clone()))
+        train(who, model, optimizer, 1)
+        who.mean(partial(loss_of, model, 1)).backward()
+        return snapshot(model, optimizer)
+
+    equals_one_process(ranks(2), loop)
+
+
 def test_tied_weights_are_reduced_once_and_stay_tied(ranks):
     def build(seed):
         torch.manual_seed(seed)

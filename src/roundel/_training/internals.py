@@ -81,6 +81,12 @@ def add_hook(
         parameter.requires_grad_(trainable)
 
 
+def renew_hooks(parameter: Tensor) -> None:
+    """`torch.utils.swap_tensors`, which `to()` may use, leaves hooks listed but cut off."""
+    if graph_task() == -1:  # A hook must not be replaced while it runs.
+        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
+
 def has_other_hooks(parameter: Tensor) -> bool:
     """Whether more than one hook looks at the gradient once it has been accumulated."""
     return len(parameter._post_accumulate_grad_hooks or ()) > 1
@@ -88,7 +94,7 @@ def has_other_hooks(parameter: Tensor) -> bool:
 
 def memory_users(tensor: Tensor) -> int:
     """Grows by one for each other tensor that shares the memory of this one."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return torch._C._storage_Use_Count(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
 
 
 SOLE_USER = memory_users(torch.empty(1, device="cpu"))

@@ -37,6 +37,9 @@ class Distributed(Optimizer):
     _model: "weakref.ref[nn.Module] | None"
     _patched_step: Callable[..., Any] | None  # What a scheduler had put in the place of step().
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("Build a plain optimizer, and pass it to DistributedOptimizer().")
+
     def _reducers(self) -> list[Reducer]:
         """Its own, and those of later optimizers that share parameters with it."""
         self._reducer.catch_up()

@@ -195,7 +195,9 @@ class Reducer:
             self._hooks.pop(key).remove()
         hook = functools.partial(_on_gradient, weakref.ref(self))
         for key, p in owned.items():
-            if hooked and key not in self._hooks and p.is_leaf and _differentiable(p):
+            if key in self._hooks:
+                internals.renew_hooks(p)
+            elif hooked and p.is_leaf and _differentiable(p):
                 self._hooks[key] = internals.add_hook(
                     p, Tensor.register_post_accumulate_grad_hook, hook
                 )

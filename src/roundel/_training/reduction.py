@@ -53,8 +53,9 @@ class Reduction:
         self, name: str, plans: list[Plan], special: list[Slot], options: Options, ledger: Ledger
     ) -> None:
         self._name, self._special, self._options, self._ledger = name, special, options, ledger
-        context = {"step": ledger.steps} if options.strict else {}
-        context |= {"backward passes reduced": ledger.reductions}
+        context = {"step": ledger.steps, "backward passes reduced": ledger.reductions}
+        if not options.strict:  # A skipped step() must not keep the gradients apart.
+            context = {"step": ledger.reductions}
         ledger.watch.begin()
         self.exchanges = [
             Exchange(name, plan, options, context, ledger.watch, ledger.steps) for plan in plans
