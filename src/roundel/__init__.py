@@ -131,7 +131,7 @@ _c10d.register()
 def __getattr__(name):  # type: ignore[no-untyped-def]
     import importlib
 
-    if name in ("nn", "kvstore", "elastic"):
+    if name in ("nn", "kvstore", "elastic", "checkpoint"):
         return importlib.import_module(f"roundel.{name}")
     if not name.startswith("_"):
         for module in ("roundel._training", "roundel._data", "roundel._tracing"):

@@ -27,6 +27,14 @@ class NotInitializedError(RoundelError, ValueError):
     """The call needs a running job, and this process has none."""
 
 
+class HostsUpdatedInterrupt(RuntimeError):
+    """Workers of an elastic job have come or gone. With `skip_sync`, none has come."""
+
+    def __init__(self, skip_sync: bool) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Spell a set of ranks: "rank 3", or "ranks 0-2, 5"."""
     ordered = sorted(set(ranks))

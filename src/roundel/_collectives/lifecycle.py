@@ -11,7 +11,7 @@ import torch
 from roundel import _log
 from roundel._collectives.objects import allgather_object
 from roundel._collectives.process_set import ProcessSet, global_process_set, not_initialized
-from roundel._engine import liveness, rendezvous
+from roundel._engine import liveness, membership, rendezvous
 from roundel._engine.job import Job
 from roundel._engine.meeting import Meeting
 from roundel._errors import MismatchError, by_rank
@@ -43,7 +43,8 @@ def start(meet: Callable[[Settings], Meeting], process_sets: Iterable[ProcessSet
             return
         settings = Settings.from_environment()
         _log.configure(settings)
-        _job, _pid = Job(meet(settings), settings), os.getpid()
+        _job = membership.enter(settings) if settings.elastic else Job(meet(settings), settings)
+        _pid = os.getpid()
         atexit.unregister(_at_exit)
         atexit.register(_at_exit)
         global_process_set.ranks = list(range(_job.size))
@@ -114,9 +115,8 @@ def size() -> int:
 
 
 def local_rank() -> int:
-    """This rank's position among the ranks of its host."""
-    job = current_job("local_rank()")
-    return job.roster.neighbours(job.rank).index(job.rank)
+    """This rank's position among the ranks of its host; in an elastic job, its slot there."""
+    return current_job("local_rank()").local_rank
 
 
 def local_size() -> int:

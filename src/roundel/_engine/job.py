@@ -48,7 +48,9 @@ class Job:
         except BaseException:
             self._mesh.close()
             raise
-        self.home = Home(self.roster.neighbours(self.rank).index(self.rank))
+        position = self.roster.neighbours(self.rank).index(self.rank)
+        self.local_rank = position if meeting.slot is None else meeting.slot
+        self.home = Home(self.local_rank)
         self.watchdog = Watchdog(self.rank, self.roster, self._mesh, settings, meeting.endings)
         _jobs.add(self)
         try:

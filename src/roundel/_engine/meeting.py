@@ -25,6 +25,7 @@ class Meeting:
     endings: dist.Store | None = None
     worker: str | None = None
     communicator: Any = None  # mpi4py's, with the same ranks, if data is to travel over MPI.
+    slot: int | None = None  # In an elastic job: a local rank that lasts while others come and go.
 
 
 def swap(

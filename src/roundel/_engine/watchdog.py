@@ -38,6 +38,7 @@ class Watchdog:
     def __init__(
         self, rank: int, roster: Roster, mesh: Mesh, settings: Settings, endings: dist.Store | None
     ) -> None:
+        self.silent: list[int] = []  # Lost, but perhaps still running.
         self.submitters: dict[int, int] = {}
         self.engines: dict[int, Engine] = {}  # Replaced, never changed in place.
         self.losses: dict[int, Loss] = {}  # First cause first. Likewise replaced.
@@ -171,6 +172,7 @@ class Watchdog:
                 f"{self._who(silent)} gave no sign of life for {self._timeout:g} s: frozen, or "
                 "cut off from the network.\nCheck that host. ROUNDEL_PEER_TIMEOUT sets the limit.",
             )
+            self.silent += silent
             self._mesh.send({"lost": silent, "fault": fault})
             for peer in silent:
                 self._record(peer, fault)

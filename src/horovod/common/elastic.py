@@ -1,0 +1,33 @@
+"""Horovod's framework-neutral elastic classes, over `roundel.elastic`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from roundel.elastic import _loop, _state
+
+__all__ = ["ObjectState", "State", "run_fn"]
+
+T = TypeVar("T")
+
+
+class State(_state.State):
+    def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
+        _state.State.__init__(self)
+        self._bcast_object, self._rank = bcast_object, get_rank
+
+
+class ObjectState(_state.ObjectState, State):
+    def __init__(
+        self, bcast_object: Callable[..., Any], get_rank: Callable[[], int], **kwargs: Any
+    ) -> None:
+        State.__init__(self, bcast_object, get_rank)
+        _state.ObjectState.__init__(self, **kwargs)
+
+    def _broadcast(self, values: dict[str, Any]) -> dict[str, Any]:
+        shared: dict[str, Any] = self._bcast_object(values)
+        return shared
+
+
+def run_fn(func: Callable[..., T], reset: Callable[[], object]) -> Callable[..., T]:
+    """Like `roundel.elastic.run`, with `reset` to leave the job and join the next."""
+    return _loop.looped(func, reset)

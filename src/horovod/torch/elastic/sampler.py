@@ -1,0 +1,5 @@
+"""Where Horovod keeps its sampler."""
+
+from roundel.elastic import ElasticSampler
+
+__all__ = ["ElasticSampler"]
