@@ -102,7 +102,7 @@ def test_elastic_and_host_flags_are_read():
         ("params:\n  cycle_time_ms: soon", "line 2: params.cycle_time_ms must be a number"),
         ("timeline:\n  mark_cycles: maybe", "line 2: timeline.mark_cycles must be true or false"),
         ("params: 3", "line 1: params must hold lines"),
-        ("params:\n\tcycle_time_ms: 1", "line 2: found character"),
+        ("params:\n\tcycle_time_ms: 1", "line 2: found character.*Indent with spaces"),
         ("controller: gloo\ncontroller: mpi", "line 2: controller was given already, on line 1"),
         ("controller: &a [*a, *a]", "must be a single value"),
         ("a: " + "[" * 5000, "nested too deeply"),
@@ -132,7 +132,7 @@ def test_output_is_tagged_and_filed_as_horovods_was(launch, tmp_path):
 
 
 def test_lines_may_start_with_the_time(launch):
-    (line,) = launch("horovodrun", "-np", 1, "-prefix-timestamp", "echo", "x").succeed()
+    (line,) = launch("horovodrun", "-np", 1, "-prefix-timestamp", "A=x", "printenv", "A").succeed()
     assert re.fullmatch(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d \[0\]<stdout>:x", line)
 
 

@@ -43,6 +43,7 @@ def test_lines_survive_any_cutting_and_interleaving(capfd, seed):
         (["0\r1%", "1news\n", "0\r2%\n"], "\r[0] 1%\n[1] news\n\r[0] 2%\n"),
         (["0\r1%", "1news\n", "0\n"], "\r[0] 1%\n[1] news\n"),
         (["0\r\x1b[2Kbar\n"], "\r\x1b[2K[0] bar\n"),
+        (["0\x1b[?25l\r\x1b[2Kbar\n\x1b[?25h"], "\x1b[?25l\r\x1b[2K[0] bar\n\x1b[?25h"),
         (["0a\r", "0\nb\r\n"], "[0] a\r\n[0] b\r\n"),
         (["0no end", "1none here"], "[0] no end\n[1] none here"),
     ],

@@ -56,7 +56,7 @@ def test_the_innermost_launcher_counts(env, expected):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        ({"HOROVOD_RANK": "1"}, "half set: ROUNDEL_RANK, but not ROUNDEL_SIZE"),
+        ({"HOROVOD_RANK": "1"}, "half set: HOROVOD_RANK, but not HOROVOD_SIZE"),
         ({"RANK": "0", "WORLD_SIZE": "2"}, "but not MASTER_PORT, MASTER_ADDR"),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "but not OMPI_COMM_WORLD_RANK"),
         ({"PMI_RANK": "0"}, "but not PMI_SIZE"),

@@ -20,7 +20,7 @@ def read(
     path: str, keys: Mapping[str, tuple[str, Callable[[str], Any]]], warn: Callable[[str], None]
 ) -> dict[str, Any]:
     """The file's values by name. `keys` gives the name and the type for each dotted key."""
-    text = read_text(path, "config file").rstrip("\x1a")
+    text = read_text(path, "config file").rstrip("\x1a").replace("\xa0", " ")
     if len(text) > MAX_CHARACTERS:
         raise UsageError(f"The config file {path} is longer than {MAX_CHARACTERS} characters.")
     values, lines = {}, dict[str, int]()
@@ -39,7 +39,8 @@ def read(
                 values[name] = _convert(key, node, kind)
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"In {path}{where}: {error.problem}.") from None
+        advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise UsageError(f"In {path}{where}: {error.problem}.{advice}") from None
     except yaml.YAMLError as error:
         raise UsageError(f"In {path}: {str(error).splitlines()[0]}.") from None
     except RecursionError:

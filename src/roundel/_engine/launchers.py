@@ -42,7 +42,7 @@ def detect(settings: Settings, environ: Mapping[str, str] = os.environ) -> list[
     """Every launch that the variables describe, innermost first: srun may start torchrun."""
     env = {name: text.strip() for name, text in environ.items() if text.strip()}
     readers: list[Callable[[Mapping[str, str]], Launch | None]]
-    readers = [lambda _: _roundel(settings), _torchrun, _open_mpi, _hydra, _srun, _other_pmi]
+    readers = [lambda env: _roundel(env, settings), _torchrun, _open_mpi, _hydra, _srun, _other_pmi]
     if "TORCHELASTIC_RUN_ID" in env:  # `roundel run` removes it, so torchrun came later.
         readers[:2] = readers[1::-1]
     launches, problems = [], []
@@ -82,14 +82,15 @@ def _numbers(env: Mapping[str, str], *names: str, also: tuple[str, ...] = ()) ->
     return [int(env[name]) for name in names]
 
 
-def _roundel(settings: Settings) -> Launch | None:
+def _roundel(env: Mapping[str, str], settings: Settings) -> Launch | None:
     names = ("rank", "size", "gloo_rendezvous_addr", "gloo_rendezvous_port")
     rank, size, host, port = values = [getattr(settings, name) for name in names]
     if values == [None] * 4:
         return None
     if size == 1 and None in values:
         return Launch("roundel", rank or 0, 1, "alone")
-    _complete({f"ROUNDEL_{n.upper()}": value for n, value in zip(names, values, strict=True)})
+    prefix = "ROUNDEL_" if any(f"ROUNDEL_{name.upper()}" in env for name in names) else "HOROVOD_"
+    _complete({prefix + n.upper(): value for n, value in zip(names, values, strict=True)})
     return Launch("roundel", rank, size, f"{host} {port}", store=(host, port))
 
 

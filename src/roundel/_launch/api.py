@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from roundel._launch import signed, task
+from roundel._errors import name_ranks
+from roundel._launch import elastic, signed, task
 from roundel._launch.crew import Crew
 from roundel._launch.options import LaunchError, Options
 from roundel._launch.supervisor import supervise
@@ -15,10 +16,14 @@ from roundel._launch.supervisor import supervise
 T = TypeVar("T")
 
 
+def _run(crew: Crew, command: Sequence[str], prepare: Callable[[], Mapping[str, str]]) -> list[int]:
+    return (elastic.drive if crew.options.elasticity else supervise)(crew, command, prepare)
+
+
 def run_command(command: Sequence[str], options: Options) -> None:
     """Run `command` on every rank. A failure is a `LaunchError` that tells the first cause."""
     with Crew(options) as crew:
-        supervise(crew, command)
+        _run(crew, command, dict)
 
 
 def run_function(
@@ -48,12 +53,13 @@ def run_function(
     command = [executable or sys.executable, "-c", f"import {task.__name__} as t; t.main()"]
     try:
         with Crew(options) as crew:
-            size = supervise(crew, command, publish)
+            keys = [task.result_key(worker) for worker in _run(crew, command, publish)]
+            if absent := [rank for rank, key in enumerate(keys) if not crew.store.check([key])]:
+                raise LaunchError(
+                    f"The function did not return on {name_ranks(absent)}: it exited."
+                )
+            return [signed.get(crew.store, key, crew.secret) for key in keys]
     except LaunchError as error:
         if error.interrupted_by in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.raise_signal(error.interrupted_by)  # It was meant for the caller too.
         raise
-    for rank in range(size):
-        if not crew.store.check([task.result_key(rank)]):
-            raise LaunchError(f"Rank {rank} exited before its function returned.")
-    return [signed.get(crew.store, task.result_key(rank), crew.secret) for rank in range(size)]

@@ -201,6 +201,8 @@ def launch(program: str, words: Sequence[str], options: Callable[[], Options]) -
             raise UsageError("Give the command that each rank runs, as in: python train.py")
         if command[0].endswith(".py") and not shutil.which(command[0]):
             command.insert(0, sys.executable)
+        elif "=" in command[0] and command[0].partition("=")[0].isidentifier():
+            command.insert(0, "env")
         api.run_command(command, options())
     except LaunchError as error:
         if error.interrupted_by != signal.SIGPIPE:  # `| head` has seen enough.

@@ -108,6 +108,7 @@ class Crew:
                 connection.finish(max(deadline - time.monotonic(), 0))
             self.console.close()
         finally:
+            vars(self).pop("store", None)  # Closes its port now, not at the next collection.
             for number, handler in self._handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

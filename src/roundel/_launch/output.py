@@ -117,6 +117,9 @@ class Source:
         for piece in _PIECE.findall(data):
             blank = not piece.strip(b"\r\n")
             redraw = piece.startswith(b"\r") and not blank
+            if line.owner is None and _REWIND.fullmatch(piece):  # It begins no line.
+                parts.append(piece)
+                continue
             if line.owner is not self:
                 if blank and self._mid_line:  # Another writer has ended that line already.
                     self._mid_line = False

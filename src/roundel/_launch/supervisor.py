@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from roundel._errors import name_ranks
 from roundel._launch import hosts, mpirun
 from roundel._launch.crew import Crew, Exited, HostLost, Interrupted, interruption
-from roundel._launch.options import LaunchError, UsageError, as_variables
+from roundel._launch.options import LaunchError, as_variables
 from roundel._launch.output import ALL
 
 _GRACE = 3.0  # Peers of a failed rank raise within 2 s, and may have something to save.
@@ -22,8 +22,8 @@ _MPIRUN = "mpirun"
 
 def supervise(
     crew: Crew, command: Sequence[str], prepare: Callable[[], Mapping[str, str]] = dict
-) -> int:
-    """Run `command` on every rank to its end, and return how many ranks there were.
+) -> list[int]:
+    """Run `command` on every rank to its end, and return the workers' numbers by rank.
 
     `prepare` is called once the store is open, and returns more variables for the ranks.
 
@@ -31,8 +31,6 @@ def supervise(
         LaunchError: With the first cause, if the job cannot start or a rank fails.
     """
     options = crew.options
-    if options.elasticity:
-        raise UsageError("This version cannot run elastic jobs. Give -np and fixed hosts.")
     places = hosts.place(options.hosts, options.ranks)
     counts = Counter(place.hostname for place in places)
     if crew.settings.controller == "mpi":
@@ -45,7 +43,7 @@ def supervise(
         _start_ranks(crew, command, places, prepare())
     if failures := _watch(crew):
         raise explain(failures, name_hosts=len(counts) > 1)
-    return len(places)
+    return [place.rank for place in places]
 
 
 def _start_ranks(

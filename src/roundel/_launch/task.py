@@ -13,17 +13,17 @@ STORE_VARIABLE = "ROUNDEL_TASK_STORE"
 TASK_KEY = "roundel/task"
 
 
-def result_key(rank: int) -> str:
-    return f"roundel/result/{rank}"
+def result_key(worker: int) -> str:
+    return f"roundel/result/{worker}"
 
 
 def main() -> None:
     settings, secret = Settings.from_environment(), os.environ[signed.SECRET_VARIABLE]
     address, port = json.loads(os.environ[STORE_VARIABLE])
     store = stores.connect(address, port, settings.start_timeout, "the launcher")
-    rank = launchers.detect(settings)[0].rank
+    worker = launchers.detect(settings)[0].rank  # In an elastic job, ranks change; this does not.
     path, call = signed.get(store, TASK_KEY, secret)
     sys.path += [folder for folder in path if folder not in sys.path]
     function, args, kwargs = pickle.loads(call)
     result = function(*args, **kwargs)
-    signed.put(store, result_key(rank), signed.dumps(result), secret)
+    signed.put(store, result_key(worker), signed.dumps(result), secret)
