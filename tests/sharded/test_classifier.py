@@ -254,9 +254,9 @@ def test_a_ranks_peak_memory_falls_with_the_number_of_ranks(fresh_ranks):
         ShardedClassifier(64, 100)(features, labels).backward()
         Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
         before = status("VmRSS")
-        ShardedClassifier(64, 600_000)(features, labels).backward()
+        ShardedClassifier(64, 400_000)(features, labels).backward()
         return status("VmHWM") - before
 
-    weight_and_gradient = 2 * 600_000 * 64 * 4  # The logits alone would be 230 MB more.
+    weight_and_gradient = 2 * 400_000 * 64 * 4  # The logits alone would be 150 MB more.
     for size in (1, 3):
-        assert max(fresh_ranks(size).run(work)) < weight_and_gradient / size + 40e6
+        assert max(fresh_ranks(size).run(work)) < weight_and_gradient / size + 30e6

@@ -29,11 +29,10 @@ class _Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    flatten: bool
 
 
-_SUMMARIZE = _Tile(128, 256, 64, 8, 4, True)
-_DIFFERENTIATE = _Tile(128, 256, 64, 8, 3, True)
+_SUMMARIZE = _Tile(256, 128, 64, 8, 4)
+_DIFFERENTIATE = _Tile(128, 128, 64, 4, 3)  # Two share a processor: one stores as one multiplies.
 
 
 @triton.jit
@@ -57,10 +56,10 @@ def _per_class(values, columns, classes):
     return tl.load(values + columns, columns < classes, 0.0)[None, :]
 
 
-@triton.jit(do_not_specialize=["first", "batch", "classes", "run"])
+@triton.jit(do_not_specialize=["batch", "classes", "run", "first"])
 def _summarize(
-    features, weight, gain, bias, targets, first, batch, classes, run, out,
-    WIDTH: tl.constexpr, FLATTEN: tl.constexpr, WITH_TOTAL: tl.constexpr,
+    features, weight, gain, bias, batch, classes, run, targets, first, out, one,
+    WIDTH: tl.constexpr, WITH_TOTAL: tl.constexpr,
 ):  # fmt: skip
     ROWS: tl.constexpr = features.block_shape[0]
     COLUMNS: tl.constexpr = weight.block_shape[0]
@@ -74,12 +73,14 @@ def _summarize(
     peak = tl.full((ROWS,), -3.0e38, tl.float32)
     mass = tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
-    for tile in tl.range(0, tl.cdiv(end - begin, COLUMNS), flatten=FLATTEN):
+    for tile in tl.range(0, tl.cdiv(end - begin, COLUMNS), flatten=True):
         column = begin + tile * COLUMNS
         offsets = tl.arange(0, COLUMNS)
         z = _product(features, weight, row, column, WIDTH)
         if gain is not None:
             z *= _per_class(gain, column + offsets, classes)
+        elif bias is None:
+            z *= one  # A copy: ptxas serialises the dots if a branch changes their accumulators.
         if bias is not None:
             z += _per_class(bias, column + offsets, classes)
         if WITH_TOTAL:
@@ -97,36 +98,52 @@ def _summarize(
     tl.store(out + 2 * batch, total, rows < batch)
 
 
-@triton.jit(do_not_specialize=["first", "batch", "classes", "run"])
+@triton.jit
+def _store_slopes(out, z, gain, bias, row, column, classes, peak, share, floor):
+    columns = column + tl.arange(0, z.shape[1])
+    if gain is not None:
+        gains = _per_class(gain, columns, classes)
+        z *= gains
+    if bias is not None:
+        z += _per_class(bias, columns, classes)
+    slopes = tl.exp2((z - peak[:, None]) * _LOG2_E) * share[:, None] - floor[:, None]
+    if gain is not None:
+        slopes *= gains
+    out.store([row, column], slopes.to(out.dtype))
+
+
+@triton.jit(do_not_specialize=["batch", "classes", "run"])
 def _differentiate(
-    features, weight, gain, bias, targets, first, batch, classes, run, terms, out,
-    WIDTH: tl.constexpr, FLATTEN: tl.constexpr,
-):  # fmt: skip
+    features, weight, gain, bias, batch, classes, run, terms, out, WIDTH: tl.constexpr
+):
     ROWS: tl.constexpr = features.block_shape[0]
     COLUMNS: tl.constexpr = weight.block_shape[0]
     row = tl.program_id(0) * ROWS
     rows = row + tl.arange(0, ROWS)
     begin = tl.program_id(1) * run * COLUMNS
     end = tl.minimum(begin + run * COLUMNS, classes)
-    target = (tl.load(targets + rows, rows < batch, -1) - first).to(tl.int32)
     peak = tl.load(terms + rows, rows < batch, 0.0)
     share = tl.load(terms + batch + rows, rows < batch, 0.0)
     floor = tl.load(terms + 2 * batch + rows, rows < batch, 0.0)
-    exact = tl.load(terms + 3 * batch + rows, rows < batch, 0.0)
-    for tile in tl.range(0, tl.cdiv(end - begin, COLUMNS), flatten=FLATTEN):
+    for tile in tl.range(0, tl.cdiv(end - begin, COLUMNS), flatten=True):
         column = begin + tile * COLUMNS
-        offsets = tl.arange(0, COLUMNS)
         z = _product(features, weight, row, column, WIDTH)
-        if gain is not None:
-            gains = _per_class(gain, column + offsets, classes)
-            z *= gains
-        if bias is not None:
-            z += _per_class(bias, column + offsets, classes)
-        slopes = tl.exp2((z - peak[:, None]) * _LOG2_E) * share[:, None] - floor[:, None]
-        slopes = tl.where(offsets[None, :] == (target - column)[:, None], exact[:, None], slopes)
-        if gain is not None:
-            slopes *= gains
-        out.store([row, column], slopes.to(out.dtype))
+        # Half a tile at a time needs half the shared memory on its way out.
+        left, right = z.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
+        middle = column + COLUMNS // 2
+        _store_slopes(out, left, gain, bias, row, column, classes, peak, share, floor)
+        _store_slopes(out, right, gain, bias, row, middle, classes, peak, share, floor)
+
+
+@triton.jit(do_not_specialize=["first", "batch", "classes"])
+def _put_at_targets(out, stride, exact, gain, targets, first, batch, classes, ROWS: tl.constexpr):
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.load(targets + rows, rows < batch, -1) - first
+    inside = (columns >= 0) & (columns < classes)
+    values = tl.load(exact + rows, inside)
+    if gain is not None:
+        values *= tl.load(gain + columns, inside)
+    tl.store(out + rows.to(tl.int64) * stride + columns, values, inside)
 
 
 @triton.jit(do_not_specialize=["classes"])
@@ -163,13 +180,8 @@ def _plan(block: Block, tile: _Tile) -> tuple[tuple[int, int], list[Any], dict[s
     weight = TensorDescriptor.from_tensor(_aligned(block.weight), [tile.columns, tile.depth])
     return (
         (row_tiles, triton.cdiv(class_tiles, run)),
-        [features, weight, block.gain, block.bias, block.targets, block.first, batch, classes, run],
-        {
-            "WIDTH": width,
-            "FLATTEN": tile.flatten,
-            "num_warps": tile.warps,
-            "num_stages": tile.stages,
-        },
+        [features, weight, block.gain, block.bias, batch, classes, run],
+        {"WIDTH": width, "num_warps": tile.warps, "num_stages": tile.stages},
     )
 
 
@@ -183,17 +195,30 @@ def summarize(block: Block, with_total: bool) -> Tensor:
     grid, arguments, options = _plan(block, _SUMMARIZE)
     out = block.features.new_empty(grid[1], 3, len(block.features), dtype=torch.float32)
     with torch.cuda.device(out.device):
-        _summarize[grid](*arguments, out, WITH_TOTAL=with_total, **options)
+        _summarize[grid](
+            *arguments, block.targets, block.first, out, 1.0, WITH_TOTAL=with_total, **options
+        )
     return out
 
 
 def differentiate(block: Block, terms: Tensor) -> Tensor:
-    tile, classes = _DIFFERENTIATE, len(block.weight)
+    tile, batch, classes = _DIFFERENTIATE, len(block.features), len(block.weight)
     grid, arguments, options = _plan(block, tile)
-    out = block.features.new_empty(len(block.features), triton.cdiv(classes, 64) * 64)[:, :classes]
-    tiles = TensorDescriptor.from_tensor(out, [tile.rows, tile.columns])
+    out = block.features.new_empty(batch, triton.cdiv(classes, 64) * 64)[:, :classes]
+    halves = TensorDescriptor.from_tensor(out, [tile.rows, tile.columns // 2])
     with torch.cuda.device(out.device):
-        _differentiate[grid](*arguments, terms, tiles, **options)
+        _differentiate[grid](*arguments, terms, halves, **options)
+        _put_at_targets[(triton.cdiv(batch, 128),)](
+            out,
+            out.stride(0),
+            terms[3],
+            block.gain,
+            block.targets,
+            block.first,
+            batch,
+            classes,
+            128,
+        )
     return out
 
 

@@ -99,21 +99,19 @@ class Logits:
 
 def _loss_and_terms(logits: Logits, task: Task) -> tuple[Tensor, Tensor]:
     """The sum of the rows' losses, and the terms from which `differentiate` finds its gradient."""
-    kernels, shards, smoothing = (
-        softmax.kernels_for(logits.features),
-        task.layout.shards,
-        task.smoothing,
-    )
-    plain = logits.at(task.targets)
-    target, slope = task.margin.apply(plain) if task.margin else (plain, 1.0)
-    own, zero = task.targets >= 0, torch.zeros_like(plain)
-    peak = target.where(own, torch.finfo(plain.dtype).min)
-    parts = [torch.stack([peak, zero, (target - plain).where(own, 0)])[None]]
+    kernels = softmax.kernels_for(logits.features)
+    shards, smoothing, parts = task.layout.shards, task.smoothing, []
     for _, block in logits.blocks(kernels.block_classes(logits.features), task.targets):
         parts.append(kernels.summarize(block, smoothing > 0))
         if len(parts) > 32:  # Or they would grow with rows times classes.
             peak = (joined := torch.cat(parts))[:, 0].amax(0)
             parts = [torch.stack([peak, *_sums(joined, peak)])[None]]
+    # These small steps come last, so that they are queued while a GPU works on the blocks.
+    plain = logits.at(task.targets)
+    target, slope = task.margin.apply(plain) if task.margin else (plain, 1.0)
+    own, zero = task.targets >= 0, torch.zeros_like(plain)
+    peak = target.where(own, torch.finfo(plain.dtype).min)
+    parts.append(torch.stack([peak, zero, (target - plain).where(own, 0)])[None])
     joined = torch.cat(parts)
     peak = exchange.reduce(joined[:, 0].amax(0), "max", shards, f"{task.name} peaks")
     sums = torch.stack([*_sums(joined, peak), target.where(own, 0), zero + len(logits.weight)])
@@ -172,7 +170,9 @@ class CrossEntropy(torch.autograd.Function):
             total, terms = _loss_and_terms(logits, task)
         ctx.task, ctx.rows, ctx.scale = task, rows, scale
         ctx.save_for_backward(features, weight, bias, logits.norms, terms)
-        return exchange.reduce(total, "sum", layout.replicas, f"{task.name} loss") / task.global_rows
+        return (
+            exchange.reduce(total, "sum", layout.replicas, f"{task.name} loss") / task.global_rows
+        )
 
     @staticmethod
     @once_differentiable
