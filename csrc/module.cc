@@ -249,6 +249,10 @@ PyObject* segment_set_eager(PyObject* self, PyObject* eager) {
   Py_RETURN_NONE;
 }
 
+PyObject* segment_awaited(PyObject* self, PyObject*) {
+  return PyBool_FromLong(segment_of(self).awaited());
+}
+
 PyObject* segment_abort(PyObject* self, PyObject*) {
   segment_of(self).abort();
   Py_RETURN_NONE;
@@ -347,6 +351,7 @@ PyMethodDef segment_methods[] = {
     FAST("alltoall", segment_alltoall),
     {"swap", segment_swap, METH_O, nullptr},
     {"set_eager", segment_set_eager, METH_O, nullptr},
+    {"awaited", segment_awaited, METH_NOARGS, nullptr},
     {"abort", segment_abort, METH_NOARGS, nullptr},
     {},
 };

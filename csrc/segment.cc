@@ -52,6 +52,13 @@ bool Segment::all_arrived(int& next) const {
   return next == size;
 }
 
+bool Segment::awaited() const {
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer != rank && posts_[peer].round.load() <= round_) return false;
+  }
+  return true;
+}
+
 bool Segment::spin(int& next) const {
   if (!eager) return false;
   for (int64_t deadline = 0;;) {

@@ -34,6 +34,9 @@ class Segment {
   // Wait for every rank. With a signature, the result is Differ on all unless all gave the same.
   Status meet(const Signature* signature = nullptr);
 
+  // Whether every other rank is in the next `meet` already.
+  bool awaited() const;
+
   // End this rank's present and future waits. Safe from any thread.
   void abort();
 

@@ -91,6 +91,15 @@ def check_unpack(packer, device, flat, listed, op, seeds):
             _assert_equal(owner, expected)
 
 
+def check_scan(packer, device, dtype):
+    tensors = [torch.ones(length, dtype=dtype, device=device) for length in (0, 5, 9000, 0, 33)]
+    tensors[2][77] = torch.finfo(dtype).max
+    assert packer.scan(Bundle(tensors)).tolist() == [0] * 5
+    tensors[2][-1], tensors[4][0] = math.nan, -math.inf
+    assert packer.scan(Bundle(tensors)).tolist() == [0, 0, 1, 0, 1]
+    assert packer.scan(Bundle(tensors[:1])).tolist() == [0]
+
+
 def check_nonfinite(packer, device):
     tensors = [torch.ones(length, device=device) for length in (5, 9000, 33)]
     bundle, how = Bundle(tensors), Reduction(prescale=2.0)

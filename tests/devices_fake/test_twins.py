@@ -22,6 +22,11 @@ def test_the_check_sees_what_is_written():
     cases.check_nonfinite(Packer(), "cpu")
 
 
+@pytest.mark.parametrize("dtype", [*cases.FLOATS, torch.complex64], ids=str)
+def test_a_scan_names_the_tensors(dtype):
+    cases.check_scan(Packer(), "cpu", dtype)
+
+
 def test_raw_bundles_mix_dtypes_and_keep_tensors_aligned():
     sent = [torch.tensor([True]), torch.arange(5.0), torch.empty(0), torch.tensor(3 + 1j)]
     received = [torch.zeros_like(tensor) for tensor in sent]

@@ -34,6 +34,11 @@ def test_the_check_sees_what_is_written():
     cases.check_nonfinite(triton_packer(), "cuda")
 
 
+@pytest.mark.parametrize("dtype", [*cases.FLOATS, torch.complex64], ids=str)
+def test_a_scan_names_the_tensors(dtype):
+    cases.check_scan(triton_packer(), "cuda", dtype)
+
+
 def test_offsets_past_32_bits():
     large = torch.zeros(2**31 + 4099, dtype=torch.uint8, device="cuda")
     large[-1] = 7
@@ -56,4 +61,5 @@ if __name__ == "__main__":
     for listed, flat in [(SINGLE, HALF), (DOUBLE, DOUBLE), (torch.uint8, torch.uint8)]:
         cases.check_pack(triton_packer(), "cuda", listed, flat, range(8))
         cases.check_unpack(triton_packer(), "cuda", flat, listed, "sum", range(8))
+    cases.check_scan(triton_packer(), "cuda", SINGLE)
     cases.check_nonfinite(triton_packer(), "cuda")

@@ -127,6 +127,23 @@ def test_a_rank_that_finishes_first_spoils_nothing(fresh, layout):
     assert fresh(layout).attempt(work, timeout=60) == [Ended(0), {7}]
 
 
+@pytest.mark.parametrize("layout", PAIRS)
+def test_a_submit_never_waits_for_a_peer(fresh, layout):
+    def work():
+        rank, tensor = roundel.rank(), warm_up()
+        for late in (0, 1):
+            if rank != late:
+                handle = roundel.allreduce_async(tensor, name="early", op="sum")
+            roundel.barrier()
+            if rank == late:
+                handle = roundel.allreduce_async(tensor, name="early", op="sum")
+            names = ["a", "b"][:: 1 if rank else -1]
+            crossed = [roundel.allreduce_async(tensor, name=name, op="sum") for name in names]
+            assert all(torch.equal(h.wait(), 2 * tensor) for h in [handle, *crossed])
+
+    fresh(layout).run(work)
+
+
 def test_a_second_job_and_one_without_triton(fresh):
     def work():
         from roundel._kernels.packing import fused_packer

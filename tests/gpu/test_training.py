@@ -1,12 +1,14 @@
 """The optimizer on CUDA tensors: N ranks equal one process."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import roundel
+from roundel._log import log
 from roundel._training import reducer
 
 pytestmark = pytest.mark.gpu
@@ -64,6 +66,21 @@ def test_training_on_a_side_stream_equals_one_process(anywhere, dtype, options, 
 
     first, *others = anywhere.run(work)
     assert all(torch.equal(first, other) for other in others)
+
+
+def test_a_nan_is_traced_to_its_rank_and_parameter(fresh):
+    def work():
+        model = network(0)
+        optimizer = wrapped(model)
+        if roundel.rank() == 1:
+            model[3].bias.register_hook(lambda grad: grad / 0)
+        with mock.patch.object(log, "warning") as warning:
+            for step in range(3):
+                train(model, optimizer, [batch(step, torch.float32)[roundel.rank()]])
+        return [call.args[1] for call in warning.call_args_list]
+
+    (message,), silence = fresh("ipc2").run(work)
+    assert '"3.bias" is not finite on rank 1, in step 0' in message and not silence
 
 
 def test_an_overflow_on_one_rank_makes_all_skip_the_step(anywhere):

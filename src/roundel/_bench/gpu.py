@@ -18,7 +18,7 @@ from roundel._kernels.fold import Reduction
 from roundel._kernels.packing import Bundle, Packer, fused_packer
 from roundel._training import DistributedOptimizer, reducer
 
-_STEPS = 8  # In a row, so that the host can run ahead of the GPU as it does in training.
+_STEPS = 4  # In a row, so that the host can run ahead of the GPU as it does in training.
 
 
 def register(benchmarks: Any) -> None:
@@ -124,7 +124,7 @@ def measure_alone(batch: int, turns: int) -> dict[str, Any]:
     results = {
         "gpu": torch.cuda.get_device_name(),
         "pack": _time_packing(turns),
-        "step": _time_steps(["plain", "DDP", "Roundel"], batch, 2 * turns),
+        "step": _time_steps(["plain", "DDP", "Roundel"], batch, 5 * turns),
     }
     dist.destroy_process_group()
     return results

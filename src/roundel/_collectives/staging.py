@@ -1,6 +1,7 @@
 """Between what users pass and what the engine takes: contiguous tensors outside autograd."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from roundel._kernels import native
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _NUMPY = (np.ndarray, np.generic)
+_FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 
 
 def as_tensor(value: Any, what: str) -> Tensor:
@@ -65,6 +67,16 @@ def packed(tensor: Tensor, *, for_arithmetic: bool = False) -> Tensor:
     if not data.data_ptr() and data.numel():
         raise ValueError("The tensor's storage has been freed.")
     return data
+
+
+def plain_floats(tensors: Sequence[Tensor]) -> bool:
+    """Whether all are ordinary real floats, with memory that holds their values as they are."""
+    return (
+        set(map(type, tensors)) == {Tensor}
+        and _FLOATS.issuperset(map(attrgetter("dtype"), tensors))
+        and not any(map(Tensor.is_neg, tensors))
+        and all(map(Tensor.data_ptr, tensors))
+    )
 
 
 def check_writable(values: Sequence[Any], what: str) -> None:

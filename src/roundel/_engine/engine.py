@@ -168,8 +168,27 @@ class Engine:
             self._pending[key] = request
             if self._quiet_since is not None:
                 self._changed.notify_all()
-            if background and not self._driver:
-                self._wake_background()
+            if not background or self._driver:
+                return
+            if not self._is_prompt(request):
+                return self._wake_background()
+            self._driver = get_ident()
+        try:
+            self._play()
+        finally:
+            with self._lock:
+                self._driver = None
+                self._hand_over()
+
+    def _is_prompt(self, request: Request) -> bool:
+        """Whether the submitting thread can play the round without waiting for anything.
+
+        Queuing work for a GPU costs less than passing the GIL to and from the background thread.
+        The rank that comes last, which sets the pace, finds the others in the round already.
+        """
+        if not request.fence or len(self._pending) > 1 or not self.executor.lane.only_queues:
+            return False
+        return self.segment.awaited() if self.segment else self.size == 1
 
     def call(self, request: Request) -> None:
         """Submit and wait."""

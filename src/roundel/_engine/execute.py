@@ -19,6 +19,7 @@ from roundel._transport.base import HostTransport, Transport
 from roundel._transport.chain import even_counts
 from roundel._transport.shared import Solo
 
+_BYTES = operator.attrgetter("nbytes")
 _KIND = operator.itemgetter(1, 2)  # Of a form: its dtype and device.
 
 
@@ -78,7 +79,7 @@ class Executor:
             own = None
             if spec.kind in ("allreduce", "broadcast") and spec.op != "adasum":
                 own = (spec._replace(forms=(), labels=()), request.absent)
-            weight = sum(tensor.nbytes for tensor in request.outputs) if len(requests) > 1 else 0
+            weight = sum(map(_BYTES, request.outputs)) if len(requests) > 1 else 0
             if batch and (own is None or own != likeness or weight >= room):
                 yield batch
                 batch = []

@@ -1,6 +1,7 @@
 """Builds a group's CUDA transport, and sees that no GPU is left waiting for a lost peer."""
 
 import contextlib
+import functools
 import json
 import os
 import threading
@@ -73,6 +74,11 @@ def crowding(ranks: Sequence[int], hosts: Sequence[str], cards: Sequence[GpuCard
     return None
 
 
+@functools.cache
+def _warn_once(text: str, detail: str) -> None:
+    log.warning(text, detail)
+
+
 class Connection:
     """The host returns from an operation before the GPU has done it, so a peer can be lost while
     only the GPU waits for it. A thread watches for that, and ends the waits.
@@ -131,8 +137,8 @@ class Connection:
         return DeviceRoute(fabric, tiers, packer, topology.needs_nccl, self.nonfinite)
 
     def _warn(self, text: str, detail: str) -> None:
-        if self._group.position == 0 and len(self._group.ranks) == len(self._group.roster.cards):
-            log.warning(text, detail)
+        if self._group.position == 0:
+            _warn_once(text, detail)
 
     def _share(
         self, topology: Topology, shape: tuple[int, int], tell: Callable[[Any], list[Any]]

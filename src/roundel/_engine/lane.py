@@ -16,6 +16,7 @@ from roundel._engine.gpu_connection import Connection, Group
 from roundel._engine.request import Request
 from roundel._log import log
 from roundel._transport.base import HostTransport, Transport
+from roundel._transport.device_route import DeviceRoute
 
 
 class Fence:
@@ -31,7 +32,7 @@ class Fence:
             request.inputs = [near[id(t)] for t in request.inputs]
             request.outputs = [near[id(t)] for t in request.outputs]
         self._engine_allocates = not request.outputs
-        self._origin = torch.cuda.current_stream(device)
+        self._origin = torch.cuda.current_stream(device.index)
         self.ready = self._origin.record_event()
         self.done: torch.cuda.Event | None = None
         # The allocator knows nothing of the group's stream, so these must outlive its work.
@@ -41,7 +42,7 @@ class Fence:
         """Put the current stream behind the request, which has been queued or has failed."""
         if self.done is None:
             return
-        stream = torch.cuda.current_stream(self.device)
+        stream = torch.cuda.current_stream(self.device.index)
         stream.wait_event(self.done)
         # Freed memory is reused in the order of the stream that it was allocated on. Telling the
         # allocator of another costs an event for each tensor, so it is done only where needed.
@@ -73,6 +74,11 @@ class Lane:
         self._transport: Transport | None = None
         self._unfinished: deque[Fence] = deque()
         self._aborted = False
+
+    @property
+    def only_queues(self) -> bool:
+        """Whether the transport is built, and runs an operation without waiting for the GPU."""
+        return isinstance(self._transport, DeviceRoute) and not self._group.settings.debug
 
     def admit(self, request: Request) -> None:
         """On the caller's thread, before `request` is submitted."""
@@ -107,7 +113,7 @@ class Lane:
                 if self._aborted:
                     self.connection.abort()
             stream, connection = self._stream, self.connection
-            previous = torch.cuda.current_stream(device)
+            previous = torch.cuda.current_stream(device.index)
             torch.cuda.set_stream(stream)
             try:
                 with connection.operation():

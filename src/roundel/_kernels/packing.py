@@ -5,6 +5,7 @@ On a GPU one Triton launch does it. The twins here serve every device and every 
 
 import functools
 import importlib
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -45,6 +46,12 @@ class Bundle:
             tuple(range(0, stride * len(tensors), stride)) if stride else _offsets(self.lengths)
         )
         self.length = self.offsets[-1] + self.lengths[-1]
+        self._addresses: tuple[int, ...] | None = None
+
+    def addresses(self) -> tuple[int, ...]:
+        if self._addresses is None:
+            self._addresses = tuple(map(Tensor.data_ptr, self.tensors))
+        return self._addresses
 
     def beside(self, start: int, flat: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The pieces of the tensors from `start` on, and the same stretches of `flat`."""
@@ -87,6 +94,11 @@ class Packer:
     Where `nonfinite` is given, it is one int32. It becomes 1 if a value, as it is written, is
     infinite or NaN, and is left as it is otherwise.
     """
+
+    def scan(self, bundle: Bundle) -> Tensor:
+        """An int64 for each tensor: 1 if it has a value that is infinite or NaN, else 0."""
+        tensors = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in bundle.tensors]
+        return (~torch.stack(torch._foreach_norm(tensors, math.inf)).isfinite()).long()
 
     def pack(
         self,

@@ -21,7 +21,12 @@ from roundel._kernels.packing import ALIGNMENT, COPY, Bundle, Packer, has_kernel
 
 _BLOCK_BYTES = 8192  # Of the wider of the two dtypes.
 _WARPS = 4
+_INLINE_BYTES = 2**16  # Up to here, CUDA copies unpinned memory without waiting for the stream.
 _STEP = tl.constexpr(512)
+# Arguments that must not change the compiled code, since `_run` keeps one kernel for each variant.
+_VARYING = ["nonfinite", "tensors", "flats", "first_block", "start", "count", "crooked"]
+_compiled: dict[tuple[Any, ...], Any] = {}
+_current_stream = triton.runtime.driver.active.get_current_stream
 _TYPES = {
     torch.uint8: tl.uint8,
     torch.float16: tl.float16,
@@ -44,6 +49,13 @@ def _cast(x, dtype: tl.constexpr):  # type: ignore[no-untyped-def]
     if x.dtype != dtype and (x.dtype == tl.float64 or dtype == tl.float64):
         x = x.to(tl.float32)  # As PyTorch does between float64 and the half types.
     return x.to(dtype)
+
+
+@triton.jit
+def _is_nonfinite(x):  # type: ignore[no-untyped-def]
+    if x.dtype != tl.float64:
+        x = x.to(tl.float32)
+    return ~(tl.abs(x) < float("inf"))
 
 
 @triton.jit
@@ -83,35 +95,54 @@ def _move_block(  # type: ignore[no-untyped-def]
         total = _cast(total * _factor(recipe + 1, wide), written)
     tl.store(_pointers(flat if packing else listed, index, written, whole), total, mask)
     if nonfinite is not None:
-        bad = ~(tl.abs(_cast(total, wide)) < float("inf"))
+        bad = _is_nonfinite(total)
         if not whole:
             bad &= mask
         if tl.max(bad.to(tl.int32)):
             tl.store(nonfinite, 1)
 
 
-@triton.jit(do_not_specialize=["tensors", "flats", "first_block", "start", "count", "crooked"])
-def _move(  # type: ignore[no-untyped-def]
-    table, recipe, nonfinite, tensors, flats, first_block, start, count, crooked,
-    packing: tl.constexpr, read: tl.constexpr, written: tl.constexpr, wide: tl.constexpr,
-    op: tl.constexpr, block: tl.constexpr,
-):  # fmt: skip
-    """`table` has four rows, with each tensor's first block, address, offset and length.
-
-    `recipe` has the divisor, the last factor, and then each flat buffer's address and factor.
-    The buffers hold `count` elements, from the offset `start` on.
-    """
-    number = first_block + tl.program_id(0)
+@triton.jit
+def _find(table, tensors, number):  # type: ignore[no-untyped-def]
+    """The tensor that has block `number`."""
     low, high = tensors * 0, tensors
     while high - low > 1:
         middle = (low + high) // 2
         reached = tl.load(table + middle) <= number
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)
-    at = (number - tl.load(table + low)) * block
-    place = tl.load(table + 2 * tensors + low) + at - start
-    end = tl.minimum(tl.load(table + 3 * tensors + low) - at, count - place)
-    listed = tl.load(table + tensors + low)
+    return low
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _scan(table, tensors, read: tl.constexpr, block: tl.constexpr):  # type: ignore[no-untyped-def]
+    """`table` is as in `_move`, with a fifth row for the results."""
+    own = _find(table, tensors, tl.program_id(0))
+    index = (tl.program_id(0) - tl.load(table + own)) * block + tl.arange(0, block)
+    mask = index < tl.load(table + 2 * tensors + own)
+    x = tl.load(_pointers(tl.load(table + 3 * tensors + own), index, read, False), mask, 0.0)
+    if tl.max(_is_nonfinite(x).to(tl.int32)):
+        tl.store(table + 4 * tensors + own, 1)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _move(  # type: ignore[no-untyped-def]
+    table, recipe, nonfinite, tensors, flats, first_block,
+    start: tl.int64, count: tl.int64, crooked,
+    packing: tl.constexpr, read: tl.constexpr, written: tl.constexpr, wide: tl.constexpr,
+    op: tl.constexpr, block: tl.constexpr,
+):  # fmt: skip
+    """`table` has four rows, with each tensor's first block, offset, length and address.
+
+    `recipe` has the divisor, the last factor, and then each flat buffer's address and factor.
+    The buffers hold `count` elements, from the offset `start` on.
+    """
+    number = first_block + tl.program_id(0)
+    own = _find(table, tensors, number)
+    at = (number - tl.load(table + own)) * block
+    place = tl.load(table + tensors + own) + at - start
+    end = tl.minimum(tl.load(table + 2 * tensors + own) - at, count - place)
+    listed = tl.load(table + 3 * tensors + own)
     listed_width: tl.constexpr = (read if packing else written).primitive_bitwidth // 8
     flat_width: tl.constexpr = (written if packing else read).primitive_bitwidth // 8
     listed += at * listed_width
@@ -133,7 +164,18 @@ def _move(  # type: ignore[no-untyped-def]
 
 def _upload(words: "array[int]", device: torch.device) -> Tensor:
     host = torch.frombuffer(words, dtype=torch.int64)
-    return host.pin_memory().to(device, non_blocking=True)
+    return (host.pin_memory() if host.nbytes > _INLINE_BYTES else host).to(
+        device, non_blocking=True
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(
+    offsets: tuple[int, ...], lengths: tuple[int, ...], block: int
+) -> tuple["array[int]", list[int]]:
+    """A table's first three rows; and each tensor's first block, followed by their number."""
+    firsts = [0, *accumulate([-(-length // block) for length in lengths])]
+    return array("q", [*firsts[:-1], *offsets, *lengths]), firsts
 
 
 # `stream` is in the keys so that a table is filled, read and freed in one stream's order.
@@ -146,8 +188,8 @@ def _table(
     device: torch.device,
     stream: int,
 ) -> tuple[Tensor, list[int]]:
-    firsts = [0, *accumulate([-(-length // block) for length in lengths])]
-    return _upload(array("q", [*firsts[:-1], *addresses, *offsets, *lengths]), device), firsts
+    rows, firsts = _layout(offsets, lengths, block)
+    return _upload(rows + array("q", addresses), device), firsts
 
 
 @functools.lru_cache(maxsize=1024)
@@ -166,6 +208,16 @@ def _recipe(
     return _upload(words, device)
 
 
+def _run(kernel: Any, variant: tuple[Any, ...], blocks: int, stream: int, *arguments: Any) -> None:
+    """Launch without Triton's inspection of the arguments, which takes most of a launch's time."""
+    if (compiled := _compiled.get(variant)) is None:
+        # With fused multiply-adds, the last bit would depend on which branch an element takes.
+        compiled = _compiled[variant] = kernel.warmup(
+            *arguments, grid=(blocks,), num_warps=_WARPS, enable_fp_fusion=False
+        )
+    compiled[blocks, 1, 1](*arguments, stream=stream)
+
+
 def _launch(
     packing: bool,
     bundle: Bundle,
@@ -180,8 +232,8 @@ def _launch(
     if not count:
         return
     block = _BLOCK_BYTES // max(bundle.dtype.itemsize, flat.dtype.itemsize)
-    stream = triton.runtime.driver.active.get_current_stream(device.index)
-    offsets, listed = bundle.offsets, tuple(map(Tensor.data_ptr, bundle.tensors))
+    stream = _current_stream(device.index)
+    offsets, listed = bundle.offsets, bundle.addresses()
     table, firsts = _table(listed, offsets, bundle.lengths, block, device, stream)
     head, tail = bisect_right(offsets, start) - 1, bisect_right(offsets, start + count - 1) - 1
     first = min(firsts[head] + (start - offsets[head]) // block, firsts[head + 1])
@@ -195,17 +247,29 @@ def _launch(
     wide: Any = tl.float64 if torch.float64 in dtypes else tl.float32
     if flat.dtype == torch.uint8:
         wide, nonfinite = tl.uint8, None
-    _move[(end - first,)](
+    op = how.op if len(flats) > 1 else "sum"
+    _run(
+        _move, (device, packing, dtypes, op, nonfinite is None), end - first, stream,
         table, recipe, nonfinite, len(listed), len(flats), first, start, count, crooked,
-        packing, _TYPES[dtypes[0]], _TYPES[dtypes[1]], wide,
-        how.op if len(flats) > 1 else "sum", block,
-        num_warps=_WARPS,
-        enable_fp_fusion=False,  # Or the last bit would depend on which branch an element takes.
+        packing, _TYPES[dtypes[0]], _TYPES[dtypes[1]], wide, op, block,
     )  # fmt: skip
 
 
 class TritonPacker(Packer):
     """The tensors' device must be current."""
+
+    def scan(self, bundle: Bundle) -> Tensor:
+        dtype, device = bundle.dtype, bundle.tensors[0].device
+        if not has_kernel(dtype, dtype, copying=False):
+            return super().scan(bundle)
+        block, count = _BLOCK_BYTES // dtype.itemsize, len(bundle.tensors)
+        rows, firsts = _layout(bundle.offsets, bundle.lengths, block)
+        # Not kept: on the caller's stream, it would move the next step's gradients elsewhere.
+        table = _upload(rows + array("q", bundle.addresses() + (0,) * count), device)
+        if firsts[-1]:
+            stream = _current_stream(device.index)
+            _run(_scan, (device, dtype), firsts[-1], stream, table, count, _TYPES[dtype], block)
+        return table[-count:]
 
     def pack(
         self,

@@ -123,9 +123,8 @@ class Exchange:
                 staged[i].add_(grads[i].detach())  # type: ignore[union-attr]
             views[i] = staged[i].permute(slot.axes) if slot.axes else staged[i]
         self._watch.scan(self._step, bucket.labels, views)
-        handle = self._reduce(
-            views, f"bucket {bucket.number}", labels=bucket.labels, blocking=not early
-        )
+        what = f"bucket {bucket.number}"
+        handle = self._reduce(views, what, labels=bucket.labels, blocking=not early, vouched=True)
         self._flights[bucket] = _Flight(handle, grads, staged, early)
         if early:
             for parameter in bucket.parameters:

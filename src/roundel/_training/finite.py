@@ -49,7 +49,7 @@ def _flags(grads: Sequence[Tensor]) -> Tensor:
         with torch.cuda.device(device.index):
             if not isinstance(packer := fused_packer(device), str):
                 return packer.scan(Bundle(grads))
-    return (~torch.stack([peak.to(device) for peak in _peaks(grads)]).isfinite()).int()
+    return (~torch.stack([peak.to(device) for peak in _peaks(grads)]).isfinite()).long()
 
 
 class Watch:

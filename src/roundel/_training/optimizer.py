@@ -261,7 +261,7 @@ def DistributedOptimizer(
         model: Also gives the parameters their names, and their order in the forward pass.
         op: Average or Sum of the gradients, or Adasum of the ranks' updates.
         master_weights: Update float32 copies of half parameters, from float32 gradients.
-        bucket_bytes: How much travels together; by default 4 MiB on CPUs and 32 MiB on GPUs.
+        bucket_bytes: How much travels together; by default 4 MiB on CPUs and 64 MiB on GPUs.
         overlap: Whether buckets leave during backward. By default they do unless that is slower:
             over shared memory, with no core to spare.
         check_every: Steps between comparisons of the ranks' weights and options; 0 for none.

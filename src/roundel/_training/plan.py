@@ -15,7 +15,7 @@ from roundel._training.options import Options
 
 # Small enough that a 1 Gbit/s link starts early and ends soon after backward. On a GPU, links are
 # faster and each launch costs the host more.
-CPU_BUCKET_BYTES, GPU_BUCKET_BYTES = 4 * 2**20, 32 * 2**20
+CPU_BUCKET_BYTES, GPU_BUCKET_BYTES = 4 * 2**20, 64 * 2**20
 
 
 class Slot:

@@ -6,6 +6,7 @@ it lies in a fused buffer. Where reading everything is cheap, each rank folds it
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -90,7 +91,8 @@ class DeviceRoute:
         self._packer.pack(source, start, flat, how, watched)
 
     def allreduce(self, sources: list[Tensor], targets: list[Tensor], how: Reduction) -> None:
-        source, target = Bundle(sources), Bundle(targets)
+        source = Bundle(sources)
+        target = source if all(map(operator.is_, sources, targets)) else Bundle(targets)
         if self._tiers and not needs_one_stage(how, source.dtype):
             return self._allreduce_in_tiers(self._tiers, source, target, how)
         stages = self._flat_stages(how, source.dtype, target.dtype)
