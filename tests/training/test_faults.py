@@ -4,7 +4,6 @@ import math
 import os
 import re
 import signal
-from functools import partial
 
 import pytest
 import torch
@@ -12,6 +11,8 @@ from torch import nn
 
 import roundel
 from roundel._training import replicas
+from roundel._training.optimizer import wrap
+from roundel._training.options import Options
 from tests.support.ranks import Job, Pool
 from tests.training.support import (
     Net,
@@ -239,7 +240,11 @@ def _carry_on(steps, dying=None):
     from tests.training.test_faults import _worker
 
     if not _worker:
-        _, _worker["model"], _worker["optimizer"] = start(bucket_bytes=1)
+        model = _worker["model"] = Net()
+        _worker["optimizer"] = torch.optim.Adam(model.parameters(), 0.01)
+        # With no broadcast, since the other ranks wrapped theirs in an earlier job.
+        options = Options(bucket_bytes=1, overlap=True)
+        wrap(_worker["optimizer"], list(model.named_parameters()), options)
     who, model, optimizer = Rank(), _worker["model"], _worker["optimizer"]
     roundel.broadcast_optimizer_state(optimizer, roundel.size() - 1)
     roundel.broadcast_parameters(model, roundel.size() - 1)
@@ -259,13 +264,13 @@ def _carry_on(steps, dying=None):
 
 
 def test_the_same_optimizer_carries_on_as_the_job_grows_loses_a_rank_and_changes():
-    pool, job = Pool(), partial(Job, elastic=1)
+    pool = Pool()
     try:
         first, second, third, fourth = pool.job(4, init=False).workers
-        job([first]).run(_carry_on, 2)
-        job([second, third, first]).run(_carry_on, 2)
-        job([second, third, first]).attempt(_carry_on, 2, 0)
-        results = job([fourth, first, third]).run(_carry_on, 2)
+        Job([first]).run(_carry_on, 2)
+        Job([second, third, first]).run(_carry_on, 2)
+        Job([second, third, first]).attempt(_carry_on, 2, 0)
+        results = Job([fourth, first, third]).run(_carry_on, 2)
     finally:
         pool.close()
 
