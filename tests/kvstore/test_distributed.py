@@ -48,6 +48,16 @@ def test_rank_0_starts_and_every_device_counts_once(ranks, layout, kind):
         assert total == (base * (1 if len(results) == 1 else 63)).tolist()
 
 
+def test_pushpull_only_reads_its_value(ranks):
+    def work():
+        store, _ = with_sgd()
+        store.set_optimizer(torch.optim.SGD(store.parameters(), lr=1), rescale_grad=4)
+        store.pushpull("w", value := torch.ones(1), out := torch.empty(1))
+        return value, out
+
+    assert ranks(2).run(work) == [(1, -8)] * 2
+
+
 def test_an_unlaunched_script_is_one_worker():
     try:
         assert kvstore.create("dist_sync").num_workers == 1
@@ -201,9 +211,9 @@ def test_ranks_that_disagree_are_told_how(ranks):
     def work():
         rank = roundel.rank()
         store, optimizer = with_sgd()
-        with pytest.raises(roundel.MismatchError, match="different shapes .* in \"key 'b'\""):
+        with pytest.raises(roundel.MismatchError, match=r"different shapes .* in .key 'b'"):
             store.init(["a", "b"], [torch.zeros(1), torch.zeros(rank)])
-        with pytest.raises(roundel.MismatchError, match="key 'a'.*\n.*key 'b'"):
+        with pytest.raises(roundel.MismatchError, match=r"key 'a'.*\n.*key 'b'"):
             store.init("ab"[rank], torch.zeros(1))
         assert [key for key, _ in store.named_parameters()] == ["w"]
 
@@ -237,7 +247,7 @@ def test_a_missing_push_is_an_error_not_a_hang(fresh_ranks):
     def work():
         store = kvstore.create("dist_sync")
         store.init(["a", "b"], [torch.zeros(1)] * 2)
-        with pytest.raises(roundel.DeadlockError, match="key 'a'.*\n.*key 'b'"):
+        with pytest.raises(roundel.DeadlockError, match=r"key 'a'.*\n.*key 'b'"):
             store.pushpull("ab"[roundel.rank()], torch.ones(1))
 
     fresh_ranks(2).run(work)

@@ -112,11 +112,25 @@ def contribution(what: str, entry: Entry, array: Any) -> Tensor:
     return tensor
 
 
-def check_target(what: str, entry: Entry, out: Any) -> None:
+def _check_target(what: str, entry: Entry, out: Any) -> None:
     if not is_sparse(out):
         staging.as_tensor(out, what)
         staging.check_writable([out], what)
     _check_shape(what, entry, out.shape)
+
+
+def outputs(
+    what: str, entries: Mapping[Key, Entry], key: Any, out: Any, priority: Any
+) -> list[tuple[Entry, Any]]:
+    """Each output of the call, with the entry that it is to get."""
+    if out is None:
+        raise ValueError(f"{what} needs `out`, the arrays to write to.")
+    pairs = pair(what, key, out)
+    priorities(what, priority, len(pairs))
+    found = [(find(what, entries, k), a) for k, arrays in pairs for a in arrays]
+    for entry, array in found:
+        _check_target(what, entry, array)
+    return found
 
 
 def write(out: Any, value: Tensor) -> None:

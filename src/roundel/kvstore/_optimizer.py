@@ -83,8 +83,8 @@ class TorchOptimizer(Rule):
             raise ValueError(f"set_optimizer: rescale_grad must be finite, not {rescale!r:.80}.")
         if clip is not None and not (isinstance(clip, numbers.Real) and clip > 0):
             raise ValueError(f"set_optimizer: clip_gradient must be above 0, not {clip!r:.80}.")
-        self._optimizer = optimizer
-        self._scaling = {"rescale_grad": rescale, "clip_gradient": clip}
+        self._optimizer: Any = optimizer
+        self._scaling: Options = {"rescale_grad": rescale, "clip_gradient": clip}
         self._groups: dict[Tensor, int] = {}
         self.reduction: Reduction | None = None
         if isinstance(optimizer, Distributed):

@@ -81,7 +81,7 @@ class Peers:
         start.barrier(name=self.name, process_set=self.process_set, blocking=True).wait()
 
     def reduce(
-        self, entry: Entry, own: Tensor, options: Options, threshold: float | None
+        self, entry: Entry, own: Tensor, options: Options, threshold: float | None, in_place: bool
     ) -> Callable[[], Tensor]:
         """Start combining `own` with the other ranks', and return the function that waits.
 
@@ -109,7 +109,7 @@ class Peers:
                 name=name,
                 compression=self._how.compression,
                 process_set=process_set,
-                in_place=True,
+                in_place=in_place,
                 under_join=None,
                 context=context,
             )

@@ -119,5 +119,5 @@ def load(file: File, entries: Mapping[Key, Entry], rule: Rule, peers: Peers | No
         entry = entries[key]
         if half := entry.half_type:
             # The weights are those given to init(). The file adds the bits that they had lost.
-            master, own = master.to(entry.value.device), entry.value.data
-            own.copy_(torch.where(master.to(half) == own.to(half), master, own))
+            master, value = master.to(entry.value.device), entry.value.data
+            value.copy_(torch.where(master.to(half) == value.to(half), master, value))

@@ -16,7 +16,7 @@ from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._kernels.fold import HALF_TYPES
 from roundel._log import log
 from roundel._training.options import Options as Reduction
-from roundel.kvstore import _arguments, _saved, _summing, _two_bit
+from roundel.kvstore import _arguments, _saved, _summing, _two_bit, _types
 from roundel.kvstore._entry import Entry, Key, Options, Push, Update
 from roundel.kvstore._optimizer import TorchOptimizer
 from roundel.kvstore._peers import Peers
@@ -26,32 +26,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Keys = Key | Sequence[Key]
 Priority = int | Sequence[int]
-
-_TYPES = ("local", "device", "dist_sync", "dist_sync_device")
-_INSTEAD = {
-    "dist_async": "Every rank makes every update, so none can run ahead: use 'dist_sync'.",
-    "dist_async_device": "Every rank makes every update: use 'dist_sync_device'.",
-    "nccl": "Use 'device', with tree=True for many GPUs.",
-    "horovod": "Use 'dist_sync_device', or 'device' with a DistributedOptimizer.",
-}
-
-
-def _type_of(name: str) -> str:
-    if not isinstance(name, str):
-        raise TypeError(f"A store's type is a string, not {type(name).__name__}.")
-    kind = name.strip().lower()
-    kind = "dist_sync_device" if kind == "dist_device_sync" else kind  # MXNet has both spellings.
-    if kind not in _TYPES:
-        advice = _INSTEAD.get(kind, f"The types are {', '.join(_TYPES)}.")
-        raise ValueError(f"There is no store of type {name!r:.80}. {advice}")
-    return kind
-
-
-def _tree_by_default() -> bool:
-    text = os.environ.get("MXNET_KVSTORE_USETREE", "").strip().lower()
-    if text not in ("", "0", "1", "false", "true"):
-        raise ValueError(f"MXNET_KVSTORE_USETREE is {text[:80]!r}, but must be 0 or 1.")
-    return text in ("1", "true")
 
 
 def _outside_autograd(method: Callable[P, T]) -> Callable[P, T]:
@@ -85,7 +59,7 @@ class KVStore:
         check_every: int = 100,
         process_set: ProcessSet = global_process_set,
     ) -> None:
-        self._type = _type_of(name)
+        self._type = _types.type_of(name)
         self._on_device = self._type.endswith("device")
         self._distributed = self._type.startswith("dist")
         if tree and not self._on_device:
@@ -94,7 +68,7 @@ class KVStore:
             )
         if process_set is not global_process_set and not self._distributed:
             raise ValueError(f"A {self._type!r} store has one process, and takes no process set.")
-        self._tree = self._on_device and (_tree_by_default() if tree is None else tree)
+        self._tree = self._on_device and (_types.tree_by_default() if tree is None else tree)
         self._master_weights = master_weights
         self._entries: dict[Key, Entry] = {}
         self._rule = Rule()
@@ -178,9 +152,10 @@ class KVStore:
 
         Among the keys of one call, and among updates made together, a higher `priority` goes first.
         """
-        self._push("push", key, value, priority)
+        self._push("push", key, value, priority, lent=False)
 
-    def _push(self, what: str, key: Keys, value: Any, priority: Priority) -> None:
+    def _push(self, what: str, key: Keys, value: Any, priority: Priority, lent: bool) -> None:
+        """`lent` says that the caller's arrays stay as they are until the pushes are settled."""
         pairs = _arguments.pair(what, key, value)
         priorities = _arguments.priorities(what, priority, len(pairs))
         parts: dict[Entry, list[Tensor]] = {}
@@ -194,19 +169,27 @@ class KVStore:
         with self._settled(parts):
             options = {entry: self._rule.options(entry) for entry in parts}
             for entry in sorted(parts, key=lambda entry: -urgency[entry]):
-                total = self._start(entry, parts[entry], options[entry])
+                total = self._start(entry, parts[entry], options[entry], lent)
                 entry.pending = Push(entry, options[entry], urgency[entry], total)
             if not self._peers:
                 self._settle(parts)
 
-    def _start(self, entry: Entry, parts: list[Tensor], options: Options) -> Callable[[], Tensor]:
+    def _start(
+        self, entry: Entry, parts: list[Tensor], options: Options, lent: bool
+    ) -> Callable[[], Tensor]:
         exact = all(part.is_sparse for part in parts) or not entry.value.is_floating_point()
         threshold = None if exact else self._threshold
         if threshold is not None and not self._distributed:
             own, threshold = _summing.add_up_compressed(entry, parts, threshold), None
+        elif lent and self._peers and _summing.is_own_sum(entry, parts):
+            return self._peers.reduce(entry, parts[0], options, threshold, in_place=False)
         else:
             own = _summing.add_up(entry, parts, tree=self._tree)
-        return self._peers.reduce(entry, own, options, threshold) if self._peers else lambda: own
+        return (
+            self._peers.reduce(entry, own, options, threshold, in_place=True)
+            if self._peers
+            else lambda: own
+        )
 
     def _settle(self, entries: Iterable[Entry]) -> None:
         """Wait for the pushes to `entries`, and apply them. One that fails is raised, and gone."""
@@ -251,7 +234,7 @@ class KVStore:
 
         Sparse outputs are skipped with a warning, unless `ignore_sparse` is false.
         """
-        outputs = self._outputs("pull", self._entries, key, out, priority)
+        outputs = _arguments.outputs("pull", self._entries, key, out, priority)
         if ignore_sparse:
             skipped = [entry.key for entry, array in outputs if _arguments.is_sparse(array)]
             outputs = [pair for pair in outputs if not _arguments.is_sparse(pair[1])]
@@ -264,19 +247,6 @@ class KVStore:
                 )
         self._pull(outputs)
 
-    @staticmethod
-    def _outputs(
-        what: str, entries: Mapping[Key, Entry], key: Keys, out: Any, priority: Priority
-    ) -> list[tuple[Entry, Any]]:
-        if out is None:
-            raise ValueError(f"{what} needs `out`, the arrays to write to.")
-        pairs = _arguments.pair(what, key, out)
-        _arguments.priorities(what, priority, len(pairs))
-        outputs = [(_arguments.find(what, entries, k), a) for k, arrays in pairs for a in arrays]
-        for entry, array in outputs:
-            _arguments.check_target(what, entry, array)
-        return outputs
-
     def _pull(self, outputs: list[tuple[Entry, Any]]) -> None:
         with self._settled([entry for entry, _ in outputs]):
             for entry, array in outputs:
@@ -288,15 +258,15 @@ class KVStore:
         has an updater or an optimizer.
         """
         out = value if out is None else out
-        outputs = self._outputs("pushpull", self._entries, key, out, priority)
-        self._push("pushpull", key, value, priority)
+        outputs = _arguments.outputs("pushpull", self._entries, key, out, priority)
+        self._push("pushpull", key, value, priority, lent=True)
         self._pull(outputs)
 
     @_outside_autograd
     def broadcast(self, key: Keys, value: Any, out: Any, priority: Priority = 0) -> None:
         """`init`, then `pull`."""
         entries = self._new_entries("broadcast", key, value)
-        outputs = self._outputs("broadcast", entries, key, out, priority)
+        outputs = _arguments.outputs("broadcast", entries, key, out, priority)
         self._add(entries)
         self._pull(outputs)
 
@@ -310,7 +280,7 @@ class KVStore:
         outputs, or one for each.
         """
         what = "row_sparse_pull"
-        outputs = self._outputs(what, self._entries, key, out, priority)
+        outputs = _arguments.outputs(what, self._entries, key, out, priority)
         ids = _arguments.row_ids_for(what, row_ids, len(outputs))
         rows = [_arguments.rows(what, e, each) for (e, _), each in zip(outputs, ids, strict=True)]
         with self._settled([entry for entry, _ in outputs]):
@@ -330,7 +300,7 @@ class KVStore:
             self._peers.barrier()
 
     def named_parameters(self) -> list[tuple[str, torch.nn.Parameter]]:
-        """The stored floating-point values, each with its key as a string, to build an optimizer on.
+        """The stored floating-point values, with their keys as strings, for an optimizer.
 
         They are the store's own tensors: float32 for half values, and current after `wait`.
         """
@@ -404,7 +374,7 @@ class KVStore:
     def save_optimizer_states(
         self, fname: str | os.PathLike[str], dump_optimizer: bool = False
     ) -> None:
-        """Write the optimizer's state and the master weights; with `dump_optimizer`, its options too.
+        """Write the master weights and the optimizer's state; its options if `dump_optimizer`.
 
         Every rank has the same state, so one is enough to call this. The file is replaced
         atomically.

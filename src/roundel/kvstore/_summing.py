@@ -40,6 +40,13 @@ def tree_steps(
     return steps
 
 
+def is_own_sum(entry: Entry, parts: Sequence[Tensor]) -> bool:
+    """Whether `add_up` would only make a copy."""
+    first, value = parts[0], entry.value
+    alike = (first.dtype, first.device, first.layout) == (value.dtype, value.device, value.layout)
+    return len(parts) == 1 and alike and first.is_contiguous()
+
+
 def add_up(entry: Entry, parts: Sequence[Tensor], *, tree: bool) -> Tensor:
     """A new tensor with the stored value's dtype and device. Half types are added in float32.
 
