@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_ as imported_early
+from torch.utils.checkpoint import checkpoint
 
 import roundel
 from roundel._training.locality import locality_of
@@ -160,3 +161,22 @@ def test_the_example_learns_and_resumes_on_fewer_ranks(tmp_path):
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "Resumed at step 150" in output
     assert float(output.split("top-1 ")[1].split("%")[0]) > 80
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_accumulation_recomputation_and_a_broadcast_of_the_state_dict(ranks, reentrant):
+    def work():
+        model, dense = Net(True, process_set="host"), Net(False)
+        optimizer, other = wrapped(model, backward_passes_per_step=2), plain(dense)
+        roundel.broadcast_parameters(model.state_dict(), 0)
+        for step in range(2):
+            inputs, labels = batch(step, 11)
+            mine = own_rows([3, 0, 6, 2])
+            own = inputs[mine].requires_grad_(), labels[mine]
+            checkpoint(model, *own, use_reentrant=reentrant).backward()
+            dense(inputs, labels).backward()
+        optimizer.step()
+        other.step()
+        assert_same_weights(model, dense)
+
+    ranks("aabb").run(work)
