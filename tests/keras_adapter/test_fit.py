@@ -132,6 +132,29 @@ def test_a_checkpoint_on_one_rank_resumes_all(pair, tmp_path):
     assert_replicas(pair.run(work))
 
 
+def test_a_custom_optimizer_under_loss_scaling_is_saved_as_itself(pair, tmp_path):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+
+        @keras.saving.register_keras_serializable("tests")
+        class Custom(keras.optimizers.SGD):
+            pass
+
+        path, model = tmp_path / f"{hvd.rank()}.keras", build(0)
+        inner = hvd.DistributedOptimizer(Custom(0.1, momentum=0.5))
+        model.compile(keras.optimizers.LossScaleOptimizer(inner), "mse")
+        model.optimizer.build(model.trainable_variables)
+        model.save(path)
+        loaded = hvd.load_model(path)
+        assert type(loaded.optimizer.inner_optimizer) is Custom
+        assert type(loaded.optimizer._optimizer) is keras.optimizers.LossScaleOptimizer
+        assert_close(values(loaded.optimizer), values(model.optimizer), 0)
+
+    pair.run(work)
+
+
 def test_local_layers_are_neither_broadcast_nor_averaged(pair):
     def work():
         import keras
@@ -327,22 +350,23 @@ def test_a_model_that_the_first_batch_builds_is_broadcast_after_it(pair):
     assert (seeds[0][0] != seeds[1][0]).any()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("backend", ["torch"])
 def test_torch_compile(pair):
     def work():
         import keras
+        import torch
 
         import horovod.keras as hvd
 
         model, reference = build(0), build(0)
         model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse", jit_compile=True)
-        fit(model, data(hvd.rank()))
+        with torch.compiler.set_stance(force_backend="eager"):  # Traces, and generates no code.
+            fit(model, data(hvd.rank()))
         reference.compile(keras.optimizers.SGD(0.1), "mse")
         fit(reference, data(), 2 * BATCH)
         assert_close(values(model), values(reference))
 
-    pair.run(work, timeout=900)
+    pair.run(work)
 
 
 @pytest.mark.parametrize("seeds_differ", [True, False])

@@ -13,7 +13,7 @@ from tests.support.ranks import Pool
 _pools = {}
 
 
-def _prepare(backend):
+def prepare(backend):
     if "keras" not in sys.modules:
         os.environ.update(KERAS_BACKEND=backend, TF_CPP_MIN_LOG_LEVEL="3", CUDA_VISIBLE_DEVICES="")
         if backend == "tensorflow":
@@ -41,7 +41,7 @@ def keras_ranks(request):
             request.session.addfinalizer(_pools[backend].close)
         used.add(_pools[backend])
         job = _pools[backend].job(layout, **settings)
-        job.run(_prepare, backend)
+        job.run(prepare, backend)
         return job
 
     yield job

@@ -25,10 +25,6 @@ class _Distributed:
     _reducer: Reducer
     _accumulator: Accumulator | None
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return type(self._plain())  # Keras saves this, so a checkpoint opens without Horovod.
-
     def __getattr__(self, name: str) -> Any:
         if name != "_optimizer":  # Outside code reads it. Keras would save a property's value.
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -114,7 +110,16 @@ def _class_for(plain: Any, reducer: Reducer, accumulator: Accumulator | None) ->
     fields["_plain"] = lambda self: plain
     for method in ("apply", "apply_gradients"):
         fields[method] = bridge().unconverted(getattr(_Distributed, method))
-    return type(type(plain).__name__, (_Distributed, type(plain)), fields)
+    # Keras saves a class by its names. With the plain one's, a checkpoint opens without Horovod.
+    base = type(plain)
+    builtin = base.__module__.startswith("keras.src.") and hasattr(keras.optimizers, base.__name__)
+    fields["__module__"] = "keras.optimizers" if builtin else base.__module__
+    cls = type(base.__name__, (_Distributed, base), fields)
+    package, _, name = keras.saving.get_registered_name(base).partition(">")
+    if name:
+        for each in (cls, base):  # The name loads as the last.
+            keras.saving.register_keras_serializable(package, name)(each)
+    return cls
 
 
 def _twin(optimizer: Any, cls: type) -> Any:
