@@ -143,6 +143,31 @@ def test_a_mismatch_is_named_and_the_group_goes_on(run):
     assert run(work) == [3] * 3
 
 
+def test_groups_can_be_made_and_destroyed_again_and_again(run):
+    def work(rank):
+        segments = []
+        for _ in range(4):
+            group = dist.new_group([0, 1, 2], use_local_synchronization=True)
+            dist.all_gather_into_tensor(got := torch.zeros(3), torch.ones(1), group, async_op=True)
+            dist.barrier(group)
+            assert got.tolist() == [1, 1, 1]
+            dist.destroy_process_group(group)
+            with open("/proc/self/maps") as maps:
+                segments.append(maps.read().count("memfd:roundel"))
+        assert segments[-1] <= segments[0]
+
+    run(work)
+
+
+def test_a_receive_that_nobody_answers_is_a_deadlock(fresh_ranks):
+    def work():
+        with default_group("roundel"):
+            dist.recv(torch.ones(1), 1) if dist.get_rank() == 0 else dist.barrier()
+
+    for outcome in fresh_ranks(2).attempt(work, timeout=30):
+        assert isinstance(outcome.error, roundel.DeadlockError), outcome.trace
+
+
 def test_a_rank_that_dies_under_ddp_is_named(fresh_ranks):
     def work():
         with default_group("roundel"):

@@ -1,5 +1,6 @@
 """Workers that die, freeze, come and go."""
 
+import json
 import os
 import random
 import signal
@@ -57,6 +58,17 @@ def test_the_job_trains_on_fewer_while_a_host_cools_down():
     assert [(r["worker"], r["sizes"]) for r in results] == [(1, [3, 1])]
 
 
+def test_the_timeline_outlives_rank_0(tmp_path):
+    def late_kill():
+        time.sleep(1)  # Events are written four times a second.
+        kill()
+
+    settings = {"timeline": tmp_path / "trace.json"}
+    run_elastic(lambda: train(lambda _: True, at(3, [0], late_kill)), 2, settings=settings)
+    names = [event["name"] for event in json.loads(settings["timeline"].read_text())]
+    assert names.count("allreduce.elastic sync") == 4  # On two ranks, in two generations.
+
+
 def test_a_frozen_worker_is_killed_and_replaced():
     freeze = at(3, [1], lambda: os.kill(os.getpid(), signal.SIGSTOP))
     results, crew = run_elastic(
@@ -94,7 +106,7 @@ def test_hosts_come_and_go_with_no_step_lost(tmp_path):
         slots_per_host=2,
     )
     check(results)  # Although no worker that began the job is left.
-    assert results[0]["worker"] == 3 and results[0]["sizes"][-1] == 1
+    assert [result["worker"] for result in results] == [3]
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,15 @@ def test_the_loop_rolls_back_after_an_error_and_not_after_an_update(ranks):
     assert ranks(2).run(work) == [[0, "reset", 0, "reset", 5]] * 2
 
 
+def test_what_is_assigned_before_the_loop_is_synced(ranks):
+    def work():
+        state = roundel.elastic.TorchState(epoch=0)
+        state.epoch = 7 * (roundel.rank() == 0)
+        return roundel.elastic.run(lambda state: state.epoch)(state)
+
+    assert ranks(2).run(work) == [7, 7]
+
+
 def test_an_error_that_keeps_coming_is_raised(alone):
     def body(state):
         raise HorovodInternalError("again")

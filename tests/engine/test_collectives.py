@@ -55,6 +55,16 @@ def test_scale_factors(anywhere):
     anywhere.run(work)
 
 
+def test_a_factor_that_is_a_tensor_is_read_at_each_call(ranks):
+    def work():
+        factor = torch.tensor(1.0)
+        return [
+            roundel.allreduce(torch.ones(1), prescale_factor=factor.mul_(2)).item() for _ in "ab"
+        ]
+
+    assert ranks(2).run(work)[0] == [2, 4]
+
+
 def test_integer_averages_are_exact_at_the_ends_of_the_range(anywhere):
     def work():
         for dtype in (torch.int8, torch.uint8, torch.int64, torch.uint64):

@@ -7,9 +7,11 @@ import ctypes
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 
@@ -233,6 +235,62 @@ def test_a_thread_that_is_yet_to_submit_is_no_deadlock(fresh_ranks, daemon):
         return "done"
 
     assert fresh_ranks(2).run(work) == ["done"] * 2
+
+
+def test_a_thread_that_inherits_a_dead_ones_ident_is_still_counted(fresh_ranks):
+    def work():
+        rank, x = roundel.rank(), torch.ones(1)
+
+        def late(names):
+            for name in names:
+                roundel.allreduce(x, name=name)
+                introduced.set()
+                time.sleep(2.5 * (name == "again"))
+
+        for names in (["first"], ["again", "ba"[rank]]):
+            introduced = threading.Event()
+            (thread := threading.Thread(target=late, args=[names], daemon=True)).start()
+            introduced.wait()
+            if len(names) > 1:
+                roundel.allreduce(x, name="ab"[rank])
+            thread.join()
+
+    assert fresh_ranks(2).run(work) == [None, None]
+
+
+def test_a_rank_that_a_debugger_has_stopped_is_no_fault(fresh_ranks):
+    def work():
+        time.sleep(1)
+        roundel.barrier()
+        time.sleep(2.5)
+        roundel.barrier()
+
+    job, ptrace = fresh_ranks(2, peer_timeout=2), ctypes.CDLL(None).ptrace
+    job.start(work)
+    threads = [thread.id for thread in psutil.Process(job.workers[1].process.pid).threads()]
+    for thread in threads:
+        assert (
+            ptrace(0x4206, thread, 0, 0) == ptrace(0x4207, thread, 0, 0) == 0
+        )  # Seize, interrupt.
+    time.sleep(3)
+    for thread in threads:
+        assert ptrace(17, thread, 0, 0) == 0  # Detach.
+    assert job.collect() == [None, None]
+
+
+def test_a_raise_is_told_although_a_thread_lives_on(fresh_ranks):
+    def work():
+        if roundel.rank() == 1:
+            threading.Thread(target=time.sleep, args=[60]).start()
+            sys.last_value = KeyError("label")
+            threading._shutdown()  # As the interpreter does after an uncaught exception.
+        roundel.barrier()
+
+    job = fresh_ranks(2)
+    job.start(work)
+    assert "rank 1 raised KeyError" in message(
+        job.collect([0], timeout=20)[0], roundel.PeerLostError
+    )
 
 
 def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(fresh_ranks):

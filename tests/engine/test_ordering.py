@@ -1,5 +1,6 @@
 """Names, threads, mismatches, process sets, join and shutdown."""
 
+import gc
 import os
 import random
 import threading
@@ -251,6 +252,7 @@ def test_shutdown_finishes_what_all_have_queued_and_fails_the_rest_by_name(trio)
 def test_init_again_after_shutdown_leaks_nothing(trio):
     def work():
         def held():
+            gc.collect()
             with open("/proc/self/maps") as maps:
                 segments = maps.read().count("memfd:roundel")
             return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), segments

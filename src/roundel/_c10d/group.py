@@ -48,6 +48,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def __init__(self, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
         self._name, self._description = options.group_id, ""
+        self._undelivered: list[Work] = []
         self._pairs: dict[int, Pair] = {}
         self._session: Session
         if ranks := options.global_ranks_in_group:
@@ -82,7 +83,9 @@ class ProcessGroupRoundel(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         if self._set is self._session.world:
-            self._session.close()
+            return self._session.close()
+        for members in [self._set, *(pair.members for pair in self._pairs.values())]:
+            self._session.leave(members)
 
     def abort(self) -> None:
         self._session.close("aborted its process group")
@@ -99,6 +102,8 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         work = Work(handle._then(deliver) if deliver else handle, list(outputs))
         if handle._blocking:
             work.wait()
+        elif deliver:
+            self._undelivered = [w for w in self._undelivered if not w.is_delivered()] + [work]
         return work
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
@@ -130,6 +135,9 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         return self._work(start.broadcast(tensors, root, in_place=True, **self._how(opts)), tensors)
 
     def barrier(self, opts: Any = None) -> Work:
+        # Programs take a barrier to complete the async calls before it, as it does over Gloo.
+        while self._undelivered and not getattr(opts, "asyncOp", True):
+            self._undelivered.pop(0).wait()
         return self._work(start.barrier(**self._how(opts)), [])
 
     def allgather(

@@ -17,6 +17,21 @@ from roundel._collectives.process_set import ProcessSet
 Starter = Callable[[ProcessSet], Handle[Any]]
 
 
+class _Start(Future[Handle[Any]]):
+    """An operation that awaits its pair. It tells the watchdog which threads wait for it."""
+
+    def __init__(self, waiters: set[int]) -> None:
+        super().__init__()
+        self._blocked = waiters
+
+    def result(self, timeout: float | None = None) -> Handle[Any]:
+        self._blocked.add(thread := threading.get_ident())
+        try:
+            return super().result(timeout)
+        finally:
+            self._blocked.discard(thread)
+
+
 class Pair:
     """Opening waits for the peer, so it happens on another thread: `isend` must not block."""
 
@@ -25,6 +40,7 @@ class Pair:
         self._sent: Counter[tuple[int, int]] = Counter()
         self._lock = threading.Lock()
         self._backlog: list[tuple[Starter, Future[Handle[Any]]]] | None = []
+        self._waiters: set[int] = set()
         self._failure: Exception | None = None
         opening = threading.Thread(
             target=self._open, args=[session, name, ranks], name="roundel-connect", daemon=True
@@ -33,7 +49,7 @@ class Pair:
 
     def _open(self, session: Session, name: str, ranks: list[int]) -> None:
         try:
-            self.members = session.open(name, ranks)
+            self.members = session.open(name, ranks, self._waiters)
         except Exception as error:
             self._failure = error
         with self._lock:
@@ -65,5 +81,5 @@ class Pair:
                 return self._start(begin)
             if tensors[0].is_cuda:  # The other thread cannot order it after this one's stream.
                 torch.cuda.current_stream(tensors[0].device).synchronize()
-            self._backlog.append((begin, future := Future[Handle[Any]]()))
+            self._backlog.append((begin, future := _Start(self._waiters)))
             return future

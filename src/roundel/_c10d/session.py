@@ -1,10 +1,11 @@
 """The job behind torch.distributed's default group. It is apart from that of `roundel.init()`."""
 
-import atexit
 import dataclasses
 import os
 import socket
-from collections.abc import Sequence
+import weakref
+from collections import Counter
+from collections.abc import Collection, Sequence
 
 import torch.distributed as dist
 
@@ -13,7 +14,7 @@ from roundel._collectives.process_set import ProcessSet
 from roundel._engine import addresses
 from roundel._engine.engine import Engine
 from roundel._engine.job import Job
-from roundel._engine.liveness import uncaught_error
+from roundel._engine.liveness import at_exit
 from roundel._engine.meeting import Meeting, swap
 from roundel._engine.request import hash64
 from roundel._settings import Settings
@@ -28,18 +29,26 @@ class Session:
         address = _address(store, rank, size, settings)
         self.job = Job(Meeting(rank, size, store, address, _endings(store, settings)), settings)
         self.world = _as_set(self.job.world)
-        atexit.register(self.close)
+        self._opened: Counter[str] = Counter()
+        own = weakref.ref(self)
+        at_exit(lambda how: (session := own()) and session.close(how))
 
-    def open(self, name: str, ranks: Sequence[int]) -> ProcessSet:
-        """Called by `ranks` alone, in any thread. `name` is theirs for this group only."""
-        number = hash64(f"{name} {list(ranks)}".encode()) >> 12 | 1 << 52
-        engine = self.job.open_group(list(ranks), number=number)
+    def open(
+        self, name: str, ranks: Sequence[int], waiters: Collection[int] | None = None
+    ) -> ProcessSet:
+        """Called by `ranks` alone, in any thread. No other living group of theirs has `name`."""
+        self._opened[name := f"{name} {list(ranks)}"] += 1
+        number = hash64(f"{name} {self._opened[name]}".encode()) >> 12 | 1 << 52
+        engine = self.job.open_group(list(ranks), number=number, waiters=waiters)
         assert engine is not None
         return _as_set(engine)
 
+    def leave(self, members: ProcessSet | None) -> None:
+        if members and members._engine and not self.job.closed:
+            self.job.close_group(members._engine)
+
     def close(self, how: str | None = None) -> None:
-        atexit.unregister(self.close)
-        for error in self.job.close(how or uncaught_error()):
+        for error in self.job.close(how):
             _log.log.warning("%s", error)
 
 

@@ -54,6 +54,16 @@ class Work(dist.Work):
             return True
         return self._future.done() if self._future is not None else handle is None
 
+    def is_delivered(self) -> bool:
+        """Whether the outputs have been filled, or will be without a call of `wait`."""
+        handle = self._handle()
+        return (
+            not handle
+            or not handle._finish
+            or self._future is not None
+            or bool(handle._request.error)
+        )
+
     def result(self) -> list[Tensor]:
         self.wait()
         return self._outputs

@@ -1,6 +1,6 @@
 """The default job: starting and ending it, its process sets, and this rank's place in it."""
 
-import atexit
+import functools
 import itertools
 import os
 import threading
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from roundel import _log
+from roundel._collectives.moving import barrier
 from roundel._collectives.objects import allgather_object
 from roundel._collectives.process_set import ProcessSet, global_process_set, not_initialized
 from roundel._engine import liveness, membership, rendezvous
@@ -45,8 +46,7 @@ def start(meet: Callable[[Settings], Meeting], process_sets: Iterable[ProcessSet
         _log.configure(settings)
         _job = membership.enter(settings) if settings.elastic else Job(meet(settings), settings)
         _pid = os.getpid()
-        atexit.unregister(_at_exit)
-        atexit.register(_at_exit)
+        _leave_at_exit(_pid)
         global_process_set.ranks = list(range(_job.size))
         global_process_set.mpi_comm = _job.meeting.communicator
         global_process_set.process_set_id, global_process_set._engine = 0, _job.world
@@ -81,8 +81,10 @@ def leave(how: str | None) -> None:
             _sets.clear()
 
 
-def _at_exit() -> None:
-    leave(liveness.uncaught_error())
+@functools.cache
+def _leave_at_exit(pid: int) -> None:
+    """Once in each process, and no sooner than the first `init()`: MPI must be there till then."""
+    liveness.at_exit(leave)
 
 
 def _after_fork() -> None:
@@ -197,6 +199,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
         added._engine = job.open_group(members)
         added.process_set_id = next(n for n in itertools.count() if n not in _sets)
         _sets[added.process_set_id] = added
+    barrier(name="roundel.process_sets")  # The store may live in a rank that is not a member.
     return process_set
 
 

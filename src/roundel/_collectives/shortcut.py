@@ -43,6 +43,8 @@ def allreduce(
         call = (tensor.shape, tensor.dtype, op, name, prescale, postscale, engine.size, under_join)
         shortcut = _known[call]
     except KeyError:
+        if not isinstance(prescale, int | float) or not isinstance(postscale, int | float):
+            return None  # A tensor may hold another value next time.
         if len(_known) >= _MOST_KEPT:
             _known.clear()
         shortcut = _known[call] = _prepare(tensor, *call[2:])

@@ -77,6 +77,7 @@ class Engine:
 
         self._monitor = monitor
         self._submitters = monitor.submitters
+        self._introduced = threading.local()
         self._tracer = monitor.tracer
         self._rounds = Rounds(ranks, position, executor)
         self._lock = threading.Lock()  # Guards all that follows.
@@ -113,8 +114,8 @@ class Engine:
                 key = self._next_key
                 self._next_key += 1
             self._driver, self._shortcut = thread, (shortcut, key)
-        if thread not in self._submitters:
-            self._submitters[thread] = threading.get_native_id()
+        if not self._introduced.__dict__:  # Once for each thread, whose ident may be a dead one's.
+            self._introduced.native_id = self._submitters[thread] = threading.get_native_id()
         request = None
         try:
             if segment.agree_and_allreduce(key, digest, recipe, count, source_at, target_at):

@@ -4,8 +4,9 @@ import contextlib
 import ctypes
 import itertools
 import os
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from roundel._engine import mesh
 from roundel._engine.assembly import assemble
@@ -16,6 +17,7 @@ from roundel._engine.fault import Fault
 from roundel._engine.gpu_connection import Group
 from roundel._engine.lane import Lane
 from roundel._engine.meeting import Meeting, swap
+from roundel._engine.opening import FIRST_BARRIER, Opening
 from roundel._engine.request import Request, Spec
 from roundel._engine.roster import Card, Roster, own_card
 from roundel._engine.watchdog import Watchdog
@@ -51,7 +53,7 @@ class Job:
         position = self.roster.neighbours(self.rank).index(self.rank)
         self.local_rank = position if meeting.slot is None else meeting.slot
         self.home = Home(self.local_rank)
-        self.watchdog = Watchdog(self.rank, self.roster, self._mesh, settings, meeting.endings)
+        self.watchdog = Watchdog(meeting, self.roster, self._mesh, settings)
         _jobs.add(self)
         try:
             world = self.open_group(range(self.size))
@@ -81,10 +83,17 @@ class Job:
             self._mesh.connect(self.rank, roster, listener, timeout, check)
         return roster
 
-    def open_group(self, ranks: Sequence[int], *, number: int | None = None) -> Engine | None:
+    def open_group(
+        self,
+        ranks: Sequence[int],
+        *,
+        number: int | None = None,
+        waiters: Collection[int] | None = None,
+    ) -> Engine | None:
         """Every rank makes the same calls in the same order, but only members wait or get one.
 
         Members alone may call it if they agree on a `number` of their own, 2**32 or more.
+        `waiters` holds the threads that are blocked by this call, if that is not the caller.
         """
         if number is None:
             number = next(self._numbers)
@@ -92,8 +101,9 @@ class Job:
             return None
 
         def check() -> None:
-            if fault := self.watchdog.fault_for(number, ranks, 0):
-                raise fault.error("add_process_set()" if number else "init()")
+            fault = _SHUT_DOWN if self.closed else self.watchdog.fault_for(number, ranks, 0)
+            if fault:
+                raise fault.error("The forming of a group" if number else "init()")
 
         def stranded() -> bool:
             return self.watchdog.fault_for(number, ranks, engine.rounds_played - 1) is not None
@@ -102,21 +112,32 @@ class Job:
             engine.abort(self.watchdog.explain(engine, error))
 
         position = ranks.index(self.rank)
-        host = assemble(self.meeting, self.roster, self.settings, number, ranks, check)
+        opening = Opening(number, ranks, [threading.get_ident()] if waiters is None else waiters)
+        self.watchdog.adopt(opening)
+        try:
+            host = assemble(self.meeting, self.roster, self.settings, number, ranks, check)
+        except BaseException:
+            self.watchdog.retire(opening)
+            raise
         lane = Lane(self.home, Group(ranks, position, self.roster, self.settings, stranded, fail))
         executor = Executor(ranks, position, host, lane, self.settings.fusion_threshold)
         engine = Engine(number, ranks, position, executor, self.watchdog)
-        self.watchdog.engines = self.watchdog.engines | {number: engine}
+        self.watchdog.adopt(engine)
         # After this nobody needs the store, which may live in a rank that is about to exit.
-        engine.call(Request(Spec("barrier"), "start"))
+        engine.call(Request(Spec("barrier"), FIRST_BARRIER))
         return engine
 
     def close_group(self, engine: Engine) -> None:
-        """Called by every member, after which the group's operations are errors."""
+        """Finish what all members have queued, and leave the group. No other member need call."""
+        for request in engine.announce_leaving():
+            with contextlib.suppress(RoundelError):  # It is in the operation's handle.
+                engine.wait(request)
         engine.executor.lane.drain()  # Once the group is gone, a peer's exit looks like a loss.
-        engine.call(Request(Spec("barrier"), "end"))
-        self.watchdog.engines = {n: e for n, e in self.watchdog.engines.items() if e is not engine}
         engine.close(Fault("closed", "its process set has been removed."))
+        self.watchdog.retire(engine)
+
+    def _engines(self) -> list[Engine]:
+        return [group for group in self.watchdog.engines.values() if isinstance(group, Engine)]
 
     def close(self, how: str | None = None) -> list[BaseException]:
         """Leave the job, and return the errors of the queued operations that could not finish.
@@ -126,7 +147,7 @@ class Job:
         if self.closed:
             return []
         self.closed = True
-        engines = list(self.watchdog.engines.values())
+        engines = self._engines()
         queued = [] if how else [(e, r) for e in engines for r in e.announce_leaving()]
         try:
             for engine, request in queued:
@@ -144,7 +165,7 @@ class Job:
         if not self.closed:
             self.closed = True
             self._mesh.close()  # Or peers would not notice the rank's death.
-            for engine in self.watchdog.engines.values():
+            for engine in self._engines():
                 engine.disown(_FORKED)
 
 

@@ -1,12 +1,16 @@
 """Signs of life: sending this process's own, and learning how another one ended."""
 
+import atexit
 import contextlib
 import faulthandler
 import os
 import signal
 import sys
+import threading
 from array import array
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -61,6 +65,17 @@ def describe_exit(code: int) -> str:
     with contextlib.suppress(ValueError):
         return f"was killed by {signal.Signals(-code).name}"
     return f"was killed by signal {-code}"
+
+
+def at_exit(leave: Callable[[str | None], object]) -> None:
+    """Call `leave` when the interpreter exits, with words for an uncaught exception if any.
+
+    After one, that cannot wait for the program's other threads to end: peers are waiting.
+    """
+    atexit.register(lambda: leave(uncaught_error()))
+    with contextlib.suppress(RuntimeError):  # The exit has begun already.
+        register: Any = getattr(threading, "_register_atexit")  # noqa: B009
+        register(lambda: (how := uncaught_error()) and leave(how))
 
 
 def uncaught_error() -> str | None:

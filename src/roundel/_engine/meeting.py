@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from roundel._errors import StartupError, name_ranks
+from roundel._engine.stores import late
+from roundel._errors import StartupError
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ class Meeting:
     worker: str | None = None
     communicator: Any = None  # mpi4py's, with the same ranks, if data is to travel over MPI.
     slot: int | None = None  # In an elastic job: a local rank that lasts while others come and go.
+    continues: bool = False  # Whether this is a later generation of an elastic job.
 
 
 def swap(
@@ -49,11 +51,7 @@ def swap(
                 absent = [m for m, key in zip(members, keys, strict=True) if not store.check([key])]
                 check(absent)
                 if absent and now - began > timeout:
-                    raise StartupError(
-                        f"{name_ranks(absent)} did not reach init() within {timeout:g} s.\n"
-                        "Look at the output from there. If start-up is only slow, raise "
-                        "--start-timeout or ROUNDEL_START_TIMEOUT."
-                    )
+                    raise late(absent, timeout)
             time.sleep(min(0.0002 + (now - began) / 8, 0.05))
         return [json.loads(data) for data in store.multi_get(keys)]
     except dist.DistError as error:

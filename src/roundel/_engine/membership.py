@@ -109,6 +109,7 @@ class Membership:
             self._address,
             dist.PrefixStore(endings_prefix(self._generation), self._store),
             slot=place["slot"],
+            continues=self._generation > 1,
         )
 
     def notice(self) -> int:

@@ -4,9 +4,10 @@ import textwrap
 from collections.abc import Collection, Mapping
 
 from roundel._engine import threads
-from roundel._engine.engine import Activity, Engine
+from roundel._engine.engine import Activity
 from roundel._engine.fault import Fault
 from roundel._engine.mesh import Mesh, Message
+from roundel._engine.opening import Watched
 from roundel._engine.standstill import Report, absentees, find_deadlock
 from roundel._errors import name_ranks
 from roundel._log import log
@@ -55,7 +56,7 @@ class Stalls:
             self._reports.pop(rank, None)
 
     def review(
-        self, engines: Mapping[int, Engine], gone: Collection[int], now: float
+        self, engines: Mapping[int, Watched], gone: Collection[int], now: float
     ) -> Fault | None:
         """Called on every tick. Returns a fault that ends the whole job, if there is one."""
         activities = {number: engine.activity() for number, engine in engines.items()}
@@ -84,7 +85,7 @@ class Stalls:
         number = min(since, key=since.__getitem__)
         return self._check_stall(report, number, activities[number], since[number], now)
 
-    def _report(self, engines: Mapping[int, Engine], activities: Mapping[int, Activity]) -> Report:
+    def _report(self, engines: Mapping[int, Watched], activities: Mapping[int, Activity]) -> Report:
         waiting = {}
         for number, activity in activities.items():
             among = f" among {name_ranks(engines[number].ranks)}" if number else ""

@@ -51,7 +51,11 @@ def find_deadlock(reports: Mapping[int, Report], size: int, gone: Collection[int
     for number, views in groups.items():
         if not (keys := {key for view in views for key in view["pending"]}):
             continue
-        if len(views) < len(views[0]["ranks"]) or len({view["settled"] for view in views}) > 1:
+        # A member that reports nothing of the group has not begun to open it, or has left it.
+        counts = {view["settled"] for view in views} | (
+            {0} if len(views) < len(views[0]["ranks"]) else set()
+        )
+        if len(counts) > 1 or not set(gone).isdisjoint(views[0]["ranks"]):
             return None
         if not all(absentees(reports, number, views[0], key) for key in keys):
             return None

@@ -10,25 +10,38 @@ FORMAT = 1
 Event = dict[str, Any]
 
 _END = b"\n]\n"
-_origins: dict[str, float] = {}  # Of the files that this process has begun.
+_ORIGIN = "start_time_since_epoch_in_micros"
+_begun: set[str] = set()
+
+
+def was_begun(path: str) -> bool:
+    """Whether this process has written to that trace before."""
+    return os.path.abspath(path) in _begun
+
+
+def _origin_of(path: str) -> float | None:
+    """When a trace began, if it is there and whole."""
+    try:
+        with open(path, "rb") as file:
+            header = file.read(1024).splitlines()[1].rstrip(b",")
+            file.seek(-len(_END), os.SEEK_END)
+            return json.loads(header)["args"][_ORIGIN] / 1e6 if file.read() == _END else None
+    except (OSError, ValueError, LookupError):
+        return None
 
 
 class TraceFile:
-    """With `resume`, a file that this process began earlier is continued and not replaced."""
+    """With `resume`, a trace that is there already is continued and not replaced."""
 
     def __init__(self, path: str, *, resume: bool) -> None:
-        path = os.path.abspath(path)
-        resume = resume and path in _origins and os.path.exists(path)
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | (0 if resume else os.O_TRUNC), 0o666)
-        if not resume:
-            _origins[path] = time.time()
-            about = {
-                "format": FORMAT,
-                "start_time_since_epoch_in_micros": int(_origins[path] * 1e6),
-            }
+        origin = _origin_of(path) if resume else None
+        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | (0 if origin else os.O_TRUNC), 0o666)
+        _begun.add(os.path.abspath(path))
+        self._origin = origin or time.time()
+        if not origin:
+            about = {"format": FORMAT, _ORIGIN: int(self._origin * 1e6)}
             header = {"name": "roundel", "ph": "M", "pid": 0, "args": about}
             os.write(self._fd, b"[\n" + json.dumps(header).encode() + _END)
-        self._origin = _origins[path]
         self._end = os.fstat(self._fd).st_size - len(_END)
 
     def append(self, events: Iterable[Event], shift: float = 0.0) -> None:

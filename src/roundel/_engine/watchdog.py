@@ -10,10 +10,13 @@ import torch.distributed as dist
 from roundel._engine import liveness
 from roundel._engine.engine import Engine
 from roundel._engine.fault import Fault, peers_left, peers_lost
+from roundel._engine.meeting import Meeting
 from roundel._engine.mesh import Mesh, Message
+from roundel._engine.opening import Watched
 from roundel._engine.roster import Roster
 from roundel._engine.stalls import Stalls
 from roundel._engine.timeline import Timeline
+from roundel._engine.tracefile import was_begun
 from roundel._engine.tracer import Tracer
 from roundel._errors import name_ranks
 from roundel._log import log
@@ -35,17 +38,17 @@ class Loss:
 
 
 class Watchdog:
-    def __init__(
-        self, rank: int, roster: Roster, mesh: Mesh, settings: Settings, endings: dist.Store | None
-    ) -> None:
+    def __init__(self, meeting: Meeting, roster: Roster, mesh: Mesh, settings: Settings) -> None:
+        rank = meeting.rank
         self.silent: list[int] = []  # Lost, but perhaps still running.
         self.submitters: dict[int, int] = {}
-        self.engines: dict[int, Engine] = {}  # Replaced, never changed in place.
+        self.engines: dict[int, Watched] = {}  # Replaced, never changed in place.
+        self._changing = threading.Lock()
         self.losses: dict[int, Loss] = {}  # First cause first. Likewise replaced.
         self._rank = rank
         self._roster = roster
         self._mesh = mesh
-        self._endings = endings
+        self._endings = meeting.endings
         self._timeout = settings.peer_timeout
         self._beat = min(self._timeout / 8, max(1.0, len(roster.cards) / 128))
         self._stalls = Stalls(rank, len(roster.cards), mesh, settings, self.submitters)
@@ -58,11 +61,13 @@ class Watchdog:
         near = 0 in roster.neighbours(rank)
         self.timeline = Timeline(rank, mesh, self.tracer, near, lambda: self.losses)
         if settings.timeline and settings.timeline != "DYNAMIC":
+            resume = meeting.continues or was_begun(settings.timeline)
             try:
-                self.timeline.start(settings.timeline, settings.timeline_mark_cycles, resume=True)
+                self.timeline.start(settings.timeline, settings.timeline_mark_cycles, resume=resume)
             except OSError:
                 mesh.close()
                 raise
+        self._retired: dict[int, tuple[int, int]] = {}  # Who left a group first, after which round.
         self._stopping = False
         self._inquiries: list[threading.Thread] = []
         self._pulse = liveness.Pulse(mesh, self._beat, settings.stall_check_time_seconds / 2)
@@ -121,7 +126,10 @@ class Watchdog:
         elif "timeline" in message:
             self.timeline.hear(peer, message)
         elif "debugged" in message:
-            self._heard[message["debugged"]] = self._now
+            if message["debugged"] != self._rank:
+                self._heard[message["debugged"]] = self._now
+        elif "retired" in message:
+            self._retired.setdefault(message["retired"], (peer, message["rounds"]))
         else:
             self._stalls.hear(peer, message, self._now)
 
@@ -186,10 +194,13 @@ class Watchdog:
         """What keeps a group from finishing its next round: the first cause, not a consequence."""
         if verdict := self._verdicts.get(None) or self._verdicts.get(number):
             return verdict
+        leaver, last_round = self._retired.get(number, (None, 0))
+        if leaver is not None and rounds_played >= last_round:
+            return peers_left(f"rank {leaver}")
         losses = {rank: loss for rank, loss in self.losses.items() if rank in ranks}
         for rank, loss in losses.items():
             if loss.rounds is not None:
-                if rounds_played >= loss.rounds.get(str(number), 0):
+                if rounds_played >= loss.rounds.get(str(number), last_round):
                     return loss.fault
             elif self._now - loss.at < (_GRACE if loss.fault else _INQUEST):
                 return None
@@ -210,6 +221,19 @@ class Watchdog:
             fault = Fault("broken", f"{who} raised {error!r} in the middle of an operation.")
         self._declare(engine.number, fault)
         return fault
+
+    def adopt(self, group: Watched) -> None:
+        with self._changing:
+            self.engines = self.engines | {group.number: group}
+
+    def retire(self, group: Watched) -> None:
+        """This rank has left the group: its peers can finish the rounds it played, and no more."""
+        with self._changing:
+            self.engines = {n: e for n, e in self.engines.items() if e is not group}
+        self._mesh.send(
+            {"retired": group.number, "rounds": group.rounds_played},
+            set(group.ranks) - {self._rank},
+        )
 
     def stop(self, how: str | None) -> None:
         """Say goodbye, with `how` this rank ends if it is not a plain shutdown."""

@@ -73,7 +73,7 @@ class _Driver:
         self._setbacks: Counter[str] = Counter()
         self._resting: dict[str, float] = {}  # Until when a host gets no new workers.
         self._failures: list[Exited | HostLost] = []  # Since the latest generation began.
-        self._finishing = False  # A member has run its script to the end.
+        self._finished: list[str] = []  # Members that have run their script to the end.
         self._waiting_since: float | None = time.monotonic()
 
     def run(self, prepare: Callable[[], Mapping[str, str]]) -> list[int]:
@@ -110,7 +110,7 @@ class _Driver:
         taken = {(worker.host, worker.slot) for worker in job.workers.values()}
         room = self._most - sum(not worker.retiring for worker in job.workers.values())
         for host, slots in offered.items():
-            if room <= 0 or self._finishing:
+            if room <= 0 or self._finished:
                 return
             if self._errors[host] >= _MOST_ERRORS or time.monotonic() < self._resting.get(host, 0):
                 continue
@@ -142,7 +142,7 @@ class _Driver:
                 job.remove(name, "was lost with its host")
         elif isinstance(news, Exited) and news.worker in job.workers:
             if news.code == 0 and (news.worker in job.members or not job.number):
-                self._finishing = True
+                self._finished.append(news.worker)
                 job.remove(news.worker, news.how)
                 return
             say(f"worker {news.worker} {news.how}")
@@ -165,7 +165,7 @@ class _Driver:
     def _regroup(self) -> None:
         job = self._job
         job.dismiss(
-            [n for n, w in job.newcomers.items() if w.call and (w.retiring or self._finishing)]
+            [n for n, w in job.newcomers.items() if w.call and (w.retiring or self._finished)]
         )
         survivors, ready = job.survivors, {n: w for n, w in job.newcomers.items() if w.call}
         if not job.number:
@@ -185,7 +185,7 @@ class _Driver:
             staying = survivors
             if not ready:
                 return self._await_more(0, self._least)
-        if len(staying) + len(ready) < self._least and not self._finishing:
+        if len(staying) + len(ready) < self._least and not self._finished:
             return self._await_more(len(staying) + len(ready), self._least)
         if (limit := self._wishes.reset_limit) is not None and job.number > limit:
             raise self._failure(
@@ -196,11 +196,11 @@ class _Driver:
 
     def _begin_first(self, ready: dict[str, Worker]) -> None:
         job = self._job
-        if self._finishing and not job.workers:  # The command never calls init().
-            job.number = 1
+        if self._finished and not job.workers:  # The command never calls init().
+            job.number, job.members = 1, sorted(self._finished, key=int)
         elif len(ready) == len(job.workers) >= self._first:
             self._begin(ready)
-        elif len(job.workers) < self._first and not self._finishing:
+        elif len(job.workers) < self._first and not self._finished:
             self._await_more(len(job.workers), self._first)
         else:
             self._check_patience("not every worker has reached init()")

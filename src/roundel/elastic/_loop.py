@@ -39,6 +39,7 @@ def looped(func: Callable[..., T], reset: Callable[[], object]) -> Callable[...,
             raise TypeError(
                 f"The first argument of an elastic function is its State, not {state!r:.80}."
             )
+        state.save()  # What the program has assigned since, as in resuming, is synced too.
         first, skip_sync, errors = True, False, []
         while True:
             try:
