@@ -1,6 +1,6 @@
 """Train one model on many processes, GPUs and hosts."""
 
-from roundel import _c10d
+from roundel import _c10d, checkpoint, elastic, kvstore, nn
 from roundel._collectives.compression import Compression
 from roundel._collectives.handle import Handle, poll, synchronize
 from roundel._collectives.lifecycle import (
@@ -51,6 +51,7 @@ from roundel._collectives.reducing import (
     reducescatter,
     reducescatter_async,
 )
+from roundel._data import ShardSampler, average_metrics
 from roundel._errors import (
     DeadlockError,
     MismatchError,
@@ -59,6 +60,15 @@ from roundel._errors import (
     RoundelError,
     StartupError,
 )
+from roundel._tracing import start_timeline, stop_timeline
+from roundel._training import (
+    DistributedOptimizer,
+    broadcast_optimizer_state,
+    broadcast_parameters,
+    join,
+    keep_local,
+    loss_weight,
+)
 from roundel._version import __version__
 
 __all__ = [
@@ -66,6 +76,7 @@ __all__ = [
     "Average",
     "Compression",
     "DeadlockError",
+    "DistributedOptimizer",
     "Handle",
     "Max",
     "Min",
@@ -76,6 +87,7 @@ __all__ = [
     "Product",
     "ReduceOp",
     "RoundelError",
+    "ShardSampler",
     "StartupError",
     "Sum",
     "__version__",
@@ -89,15 +101,20 @@ __all__ = [
     "allreduce_async_",
     "alltoall",
     "alltoall_async",
+    "average_metrics",
     "barrier",
     "broadcast",
     "broadcast_",
     "broadcast_async",
     "broadcast_async_",
     "broadcast_object",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "checkpoint",
     "cross_rank",
     "cross_size",
     "device",
+    "elastic",
     "global_process_set",
     "grouped_allgather",
     "grouped_allgather_async",
@@ -113,8 +130,13 @@ __all__ = [
     "grouped_reducescatter_async",
     "init",
     "is_initialized",
+    "join",
+    "keep_local",
+    "kvstore",
     "local_rank",
     "local_size",
+    "loss_weight",
+    "nn",
     "poll",
     "rank",
     "reducescatter",
@@ -122,21 +144,9 @@ __all__ = [
     "remove_process_set",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
     "synchronize",
 ]
 
 _c10d.register()
-
-
-def __getattr__(name):  # type: ignore[no-untyped-def]
-    import importlib
-
-    if name in ("nn", "kvstore", "elastic", "checkpoint"):
-        return importlib.import_module(f"roundel.{name}")
-    if not name.startswith("_"):
-        for module in ("roundel._training", "roundel._data", "roundel._tracing"):
-            try:
-                return getattr(importlib.import_module(module), name)
-            except (AttributeError, ModuleNotFoundError):
-                pass
-    raise AttributeError(name)

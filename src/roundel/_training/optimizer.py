@@ -13,8 +13,10 @@ from torch.optim import Optimizer
 
 from roundel._collectives import lifecycle, start
 from roundel._collectives.compression import Compression, Compressor
+from roundel._collectives.forms import eager
 from roundel._collectives.ops import Average, Op
 from roundel._collectives.process_set import ProcessSet, global_process_set
+from roundel._engine import membership
 from roundel._training import copying
 from roundel._training.adasum import combining_changes
 from roundel._training.master import Masters
@@ -114,7 +116,7 @@ class Distributed(Optimizer):
             return self._patched_step(*args, **kwargs)
         return super().step(*args, **kwargs)
 
-    @torch.compiler.disable
+    @eager
     def _before_update(self) -> None:
         lifecycle.current_job("step()")
         for reducer in self._synchronize():
@@ -124,7 +126,7 @@ class Distributed(Optimizer):
             else:
                 reducer.ledger.watch.apply(reducer.ledger.steps)
 
-    @torch.compiler.disable
+    @eager
     def _after_update(self) -> None:
         for reducer in (self._reducer, *self._reducer.partners):
             reducer.step_taken()
@@ -140,7 +142,7 @@ class Distributed(Optimizer):
                 stack.enter_context(combining_changes(self._reducer))
             yield
 
-    @torch.compiler.disable
+    @eager
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         if self._masters:
             self._masters.swap_out()
@@ -174,7 +176,7 @@ class Distributed(Optimizer):
             return value.to(loss).reshape(loss.shape)
         return value.item() if isinstance(loss, numbers.Real) else loss
 
-    @torch.compiler.disable
+    @eager
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Clear the gradients, and start counting backward passes afresh."""
         own = self._reducer
@@ -287,9 +289,9 @@ def DistributedOptimizer(
         check_every=check_every,
         local_options=local_options,
     )
-    # A worker that enters an elastic job gets here alone. It is the state's sync() that copies.
-    elastic = lifecycle.current_job("DistributedOptimizer()").settings.elastic
-    if process_set.included() and not elastic:
+    # A worker that enters a running job gets here alone, and is given the state by its sync().
+    lifecycle.current_job("DistributedOptimizer()")
+    if process_set.included() and not membership.awaits_state():
         assert process_set.ranks is not None
         copying.copy_tensors(
             copying.weights_of(optimizer, model), process_set.ranks[0], process_set
