@@ -101,10 +101,10 @@ def test_a_state_of_tensorflow_variables(keras_ranks):
 
         weight = tf.Variable(10.0 * (1 + hvd.rank()))
         state = hvd.elastic.TensorFlowState([weight], steps=hvd.rank())
-        real, calls, seen = start.allreduce, itertools.count(), []
+        real, seen = start.allreduce, []
 
         def failing(tensors, **options):
-            if options["name"] == "a" and next(calls) == 2:
+            if options["name"] in ("a", "b") and len(seen) == 3:
                 raise HorovodInternalError("The link went down.")
             return real(tensors, **options)
 
