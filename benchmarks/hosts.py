@@ -82,7 +82,7 @@ class Wait(torch.autograd.Function):
     @staticmethod
     def backward(ctx, incoming):
         time.sleep(ctx.seconds)
-        return incoming, ctx.gradient.detach(), None, None
+        return incoming, ctx.gradient.pop(), None, None
 
 
 class Waiting(torch.nn.Module):
@@ -92,12 +92,15 @@ class Waiting(torch.nn.Module):
         super().__init__()
         self.step = step
         self.weights = torch.nn.ParameterList(torch.zeros(size) for size in resnet50_sizes())
-        self.gradients = [torch.rand_like(weight) for weight in self.weights]
+        for weight in self.weights:
+            weight.grad = torch.rand_like(weight)
 
     def forward(self, x):
         time.sleep(self.step / 3)
-        for weight, gradient in zip(self.weights, self.gradients, strict=True):
-            x = Wait.apply(x, weight, gradient, self.step * 2 / 3 / len(self.gradients))
+        for weight in self.weights:
+            # The last step's gradient serves again, and like a real one has no other owner.
+            gradient, weight.grad = [weight.grad.detach()], None
+            x = Wait.apply(x, weight, gradient, self.step * 2 / 3 / len(self.weights))
         return x
 
 
@@ -130,7 +133,6 @@ def time_steps(step, turns, strategies):
                 model.register_comm_hook(None, fp16_compress_hook)
 
         def one_step():
-            optimizer.zero_grad()
             model(torch.zeros(())).backward()
             optimizer.step()
 

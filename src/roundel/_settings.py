@@ -12,6 +12,7 @@ LOG_LEVELS = {"trace": 5, "debug": 10, "info": 20, "warning": 30, "error": 40, "
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
+_OLDER_NAMES = {"peer_timeout": ["HOROVOD_GLOO_TIMEOUT_SECONDS"]}
 
 
 def _within(default: Any, least: float, most: float = math.inf) -> Any:
@@ -66,8 +67,8 @@ class Settings:
         """Read the settings. A blank variable counts as unset; a bad one is a ValueError."""
         values = {}
         for item in dataclasses.fields(cls):
-            for prefix in ("ROUNDEL_", "HOROVOD_"):
-                variable = prefix + item.name.upper()
+            names = [prefix + item.name.upper() for prefix in ("ROUNDEL_", "HOROVOD_")]
+            for variable in names + _OLDER_NAMES.get(item.name, []):
                 if text := environ.get(variable, "").strip():
                     values[item.name] = _parse(item, variable, text)
                     break

@@ -134,6 +134,7 @@ def test_settings_prefer_roundels_name_and_explain_a_bad_value():
     environ = {"HOROVOD_PEER_TIMEOUT": "9", "HOROVOD_LOG_LEVEL": " INFO", "ROUNDEL_RANK": ""}
     settings = Settings.from_environment(environ | {"ROUNDEL_PEER_TIMEOUT": "2.5"})
     assert (settings.peer_timeout, settings.log_level, settings.rank) == (2.5, "info", None)
+    assert Settings.from_environment({"HOROVOD_GLOO_TIMEOUT_SECONDS": "90"}).peer_timeout == 90
     for name, value in [("SLOT_BYTES", "1"), ("PEER_TIMEOUT", "nan"), ("DEBUG", "2"), ("ISA", "x")]:
         with pytest.raises(ValueError, match=f"HOROVOD_{name} is '{value}', but must be"):
             Settings.from_environment({f"HOROVOD_{name}": value})

@@ -42,8 +42,8 @@ def interleave(
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def start_gloo() -> None:
-    """Make torch.distributed's default group over Gloo, among the ranks of the running job."""
+def start_gloo(backend: str = "gloo") -> None:
+    """Make torch.distributed's default group among the job's ranks, with Gloo on its interface."""
     meeting = current_job("start_gloo()").meeting
     store = dist.PrefixStore("peer", meeting.store) if meeting.store else dist.HashStore()
     interfaces = psutil.net_if_addrs()
@@ -52,4 +52,4 @@ def start_gloo() -> None:
         for name, found in interfaces.items()
         if any(a.address == meeting.address for a in found)
     )
-    dist.init_process_group("gloo", store=store, rank=meeting.rank, world_size=meeting.size)
+    dist.init_process_group(backend, store=store, rank=meeting.rank, world_size=meeting.size)

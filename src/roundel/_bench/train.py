@@ -27,10 +27,12 @@ def _deep() -> tuple[nn.Module, Tensor]:
 
 
 MODELS = {"wide": _wide, "deep": _deep}
+_GLOO = "DDP over Gloo"
+_SYNCED = ("Roundel", "DDP over Roundel", _GLOO)
 
 
 def register(benchmarks: Any) -> None:
-    about = "time a training step on the CPU: alone, with Roundel, and with DDP over Gloo"
+    about = "time a training step on the CPU: alone, with Roundel, and with DDP on either back end"
     parser = benchmarks.add_parser("train", help=about, description=about)
     harness.add_ranks_option(parser)
     parser.add_argument(
@@ -51,37 +53,39 @@ def run(arguments: argparse.Namespace) -> int:
     results = harness.run_on_ranks(work, arguments.num_proc)
 
     def row(result: dict[str, Any]) -> list[str]:
-        seconds, share = result["seconds"], result["added_over_ddp"]
+        seconds, shares = result["seconds"], result["added_over_ddp"]
         return [
             result["model"],
             report.duration(seconds["alone"]),
             *(
                 f"{report.duration(seconds[name])} ({seconds['alone'] / seconds[name]:.0%})"
-                for name in ("Roundel", "DDP")
+                + (f", {shares[name]:.2f}" if name in shares else "")
+                for name in _SYNCED
             ),
-            "-" if share is None else f"{share:.2f}",
             f"{result['replica_check_share']:.2%}",
         ]
 
-    title = f"a step on {arguments.num_proc} ranks; in brackets, the efficiency"
-    columns = ["model", "alone", "Roundel", "DDP", "added, over DDP's", "replica check"]
+    title = f"a step on {arguments.num_proc} ranks: time (efficiency), time added over Gloo's"
+    columns = ["model", "alone", *_SYNCED, "replica check"]
     report.show(arguments, title, columns, list(map(row, results)), results)
     return 0
 
 
 def measure(models: list[str], turns: int) -> list[dict[str, Any]]:
     """A step "alone" is one with no communication, on all ranks at once."""
-    timing.start_gloo()
+    timing.start_gloo("roundel")
+    gloo = dist.new_group(backend="gloo")
     results = []
     for name in models:
-        seconds = timing.interleave(_contenders(name), turns=turns, turn_seconds=0.15)
-        ours, theirs = (seconds[who] - seconds["alone"] for who in ("Roundel", "DDP"))
+        seconds = timing.interleave(_contenders(name, gloo), turns=turns, turn_seconds=0.15)
+        added = {who: seconds[who] - seconds["alone"] for who in _SYNCED}
+        theirs = added.pop(_GLOO)
         check = seconds["replica check"] / Options.check_every
         results.append(
             {
                 "model": name,
                 "seconds": seconds,
-                "added_over_ddp": ours / theirs if theirs > 0 else None,
+                "added_over_ddp": {who: ours / theirs for who, ours in added.items() if theirs > 0},
                 "replica_check_share": check / seconds["Roundel"],
             }
         )
@@ -89,7 +93,7 @@ def measure(models: list[str], turns: int) -> list[dict[str, Any]]:
     return results
 
 
-def _contenders(name: str) -> dict[str, Callable[[], object]]:
+def _contenders(name: str, gloo: Any) -> dict[str, Callable[[], object]]:
     def stepper(who: str) -> Callable[[], object]:
         torch.manual_seed(0)
         model, batch = MODELS[name]()
@@ -99,8 +103,9 @@ def _contenders(name: str) -> dict[str, Callable[[], object]]:
             return functools.partial(replicas.fingerprint, list(model.named_parameters()), {})
         if who == "Roundel":
             optimizer = DistributedOptimizer(optimizer, model)
-        elif who == "DDP":
-            model = nn.parallel.DistributedDataParallel(model)
+        elif who != "alone":
+            group = gloo if who == _GLOO else None
+            model = nn.parallel.DistributedDataParallel(model, process_group=group)
 
         def step() -> None:
             optimizer.zero_grad()
@@ -109,4 +114,4 @@ def _contenders(name: str) -> dict[str, Callable[[], object]]:
 
         return step
 
-    return {who: stepper(who) for who in ("alone", "Roundel", "DDP", "replica check")}
+    return {who: stepper(who) for who in ("alone", *_SYNCED, "replica check")}

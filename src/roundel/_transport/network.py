@@ -123,7 +123,7 @@ class Network:
         self._link.wait(transfers)
 
     def set_eager(self, eager: bool) -> None:
-        """Waits here last as long as the link takes, so they never spin."""
+        """The link never spins. A host's ranks always do, briefly, since they move in step."""
 
     def abort(self) -> None:
         self._local.abort()

@@ -1,14 +1,9 @@
 """Pipelined collectives on two levels: a `Local` inside each host, and a `Link` between hosts.
 
 A flat route is the same thing with every rank as a host of its own.
-
-Tensors go in chunks. Each chunk is a generator that yields wherever it would otherwise wait for
-the link, so later chunks are reduced and sent while earlier ones are on the wire. Only a few
-are alive at once, which bounds the scratch memory.
 """
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -18,29 +13,13 @@ from torch import Tensor
 from roundel._kernels.fold import Reduction, fold
 from roundel._transport.chain import Chain, even_counts
 from roundel._transport.links import Link
+from roundel._transport.pipeline import LAG, Pipeline, Scratch, Steps
 from roundel._transport.precision import Stages, plan_stages
 from roundel._transport.shared import Local, only
 
 _PARTIAL, _RESULT = 1, 2  # Tags.
 _MAX_LANES = 4  # Ranks of a host that carry a share of an allreduce; more only add messages.
 _MAX_CHUNK_BYTES = 32 * 2**20
-
-Steps = Iterator[None]
-_LAG = (None, None)  # Yielded before a wait: two more chunks start in the meantime.
-
-
-def _pipeline(chunks: Iterable[Steps]) -> None:
-    """Start one chunk in each turn, and move every started one a step, the newest first."""
-    waiting = iter(chunks)
-    active: deque[Steps] = deque()
-    while (chunk := next(waiting, None)) is not None or active:
-        if chunk is not None:
-            active.appendleft(chunk)
-        active = deque(steps for steps in active if next(steps, steps) is None)
-
-
-def _scratch(dtype: torch.dtype, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 class Route:
@@ -52,6 +31,7 @@ class Route:
         self._local = local
         self._link = link
         self._message_bytes = message_bytes
+        self._pipeline = Pipeline()
         self._sizes = [len(host) for host in hosts]
         self._place = {r: (h, i) for h, host in enumerate(hosts) for i, r in enumerate(host)}
         self._host, self._index = self._place[rank]
@@ -70,31 +50,36 @@ class Route:
         lanes = min(_MAX_LANES, *self._sizes)
         chunk = min(lanes * per_lane, _MAX_CHUNK_BYTES // width)
 
-        def chunks() -> Iterator[Steps]:
-            for start in range(0, source.length, chunk):
-                count = min(chunk, source.length - start)
-                used = min(lanes, -(-count // per_lane))
-                counts = even_counts(count, used) + [0] * (self._neighbours - used)
-                yield self._allreduce_chunk(source, target, start, counts, stages)
+        def steps(start: int, scratch: Scratch) -> Steps:
+            count = min(chunk, source.length - start)
+            used = min(lanes, -(-count // per_lane))
+            counts = even_counts(count, used) + [0] * (self._neighbours - used)
+            return self._allreduce_chunk(source, target, start, counts, stages, scratch)
 
-        _pipeline(chunks())
+        self._pipeline.run(steps, range(0, source.length, chunk))
 
     def _allreduce_chunk(
-        self, source: Chain, target: Chain, start: int, counts: list[int], stages: Stages
+        self,
+        source: Chain,
+        target: Chain,
+        start: int,
+        counts: list[int],
+        stages: Stages,
+        scratch: Scratch,
     ) -> Steps:
         link, own = self._link, self._host
-        partial = _scratch(stages.wire, counts[self._index])
+        partial = scratch.take(stages.wire, counts[self._index])
         self._local.scatter_reduced(source, start, counts, partial, stages.within)
         if not len(partial):  # Not a lane: only keep in step with those that are.
-            yield from _LAG * 2
+            yield from LAG * 2
             self._local.gather_into(None, counts, target, start)
             return
 
         # The same lane of every host: an all-to-all of cuts, a fold, and an allgather.
         cuts = even_counts(len(partial), len(self._hosts))
-        result = _scratch(stages.result, len(partial))
+        result = scratch.take(stages.result, len(partial))
         partials, results = partial.split_with_sizes(cuts), result.split_with_sizes(cuts)
-        terms = list(_scratch(stages.wire, len(cuts), cuts[own]).unbind())
+        terms = list(scratch.take(stages.wire, len(cuts), cuts[own]).unbind())
         terms[own] = partials[own]
         arriving: list[Any] = []
         later: list[Any] = []
@@ -103,17 +88,17 @@ class Route:
             arriving += link.receive(terms[host], peer, _PARTIAL)
             later += link.receive(results[host], peer, _RESULT)
             later += link.send(partials[host], peer, _PARTIAL)
-        yield from _LAG
+        yield from LAG
 
         link.wait(arriving)
         fold(results[own], terms, stages.across, stages.weights)
         for host in self._others:
             later += link.send(results[own], self._hosts[host][self._index], _RESULT)
-        yield from _LAG
+        yield from LAG
 
         link.wait(later)
         if stages.widen:
-            narrow, result = result, _scratch(target.dtype, len(result))
+            narrow, result = result, scratch.take(target.dtype, len(result))
             fold(result, [narrow], stages.widen)
         self._local.gather_into(result, counts, target, start)
 
@@ -127,14 +112,14 @@ class Route:
             served[self._agent(self._host, rank)].append(rank)
         step = self._step(stages.wire, len(counts))
 
-        def chunk(at: int) -> Steps:
+        def chunk(at: int, scratch: Scratch) -> Steps:
             pieces = [[cuts[rank][at : at + step] for rank in ranks] for ranks in served.values()]
             lengths = [[len(piece) for piece in row] for row in pieces]
-            partial = _scratch(stages.wire, sum(lengths[self._index]))
+            partial = scratch.take(stages.wire, sum(lengths[self._index]))
             chain = Chain([piece for row in pieces for piece in row])
             self._local.scatter_reduced(chain, 0, list(map(sum, lengths)), partial, stages.within)
             place = target.view(-1)[at : at + step]
-            terms = list(_scratch(stages.wire, len(self._hosts), len(place)).unbind())
+            terms = list(scratch.take(stages.wire, len(self._hosts), len(place)).unbind())
             transfers = []
             for host in self._others:
                 transfers += self._link.receive(
@@ -146,11 +131,11 @@ class Route:
                     terms[self._host] = part
                 else:
                     transfers += self._link.send(part, rank, _PARTIAL)
-            yield from _LAG
+            yield from LAG
             self._link.wait(transfers)
             fold(place, terms, stages.whole, stages.weights)
 
-        _pipeline(map(chunk, range(0, max(counts), step)))
+        self._pipeline.run(chunk, range(0, max(counts), step))
 
     def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
         cuts = target.view(-1).split_with_sizes(list(counts))
@@ -159,7 +144,7 @@ class Route:
         agents = [self._agent(self._host, rank) for rank in range(len(counts))]
         step = self._step(target.dtype, len(counts))
 
-        def chunk(at: int) -> Steps:
+        def chunk(at: int, scratch: Scratch) -> Steps:
             pieces = [cut[at : at + step] for cut in cuts]
             transfers = []
             for rank, piece in enumerate(pieces):
@@ -168,14 +153,14 @@ class Route:
             for host in self._others:
                 agent = self._agent(host, self._rank)
                 transfers += self._link.send(pieces[self._rank], agent, _RESULT)
-            yield from _LAG
+            yield from LAG
             self._link.wait(transfers)
             for rank, piece in enumerate(pieces):
                 if len(piece):
                     shares = only(self._place[agents[rank]][1], len(piece), self._neighbours)
                     self._local.gather_into(None, shares, chain, starts[rank] + at)
 
-        _pipeline(map(chunk, range(0, max(counts), step)))
+        self._pipeline.run(chunk, range(0, max(counts), step))
 
     def _step(self, dtype: torch.dtype, ranks: int) -> int:
         """Elements in a message, when a chunk has one for each rank."""
@@ -191,21 +176,21 @@ class Route:
         relay = relays[position]
         children = relays[position * fan + 1 : position * fan + 1 + fan]
 
-        def chunk(start: int) -> Steps:
+        def chunk(start: int, scratch: Scratch) -> Steps:
             length = min(step, chain.length - start)
-            data = _scratch(torch.uint8, length if relay == self._rank else 0)
+            data = scratch.take(torch.uint8, length if relay == self._rank else 0)
             transfers = []
             if position:
                 transfers = self._link.receive(data, relays[(position - 1) // fan], _RESULT)
             else:
                 for piece, place in chain.beside(start, data):
                     place.copy_(piece)
-            yield from _LAG
+            yield from LAG
             self._link.wait(transfers)
             transfers = [t for child in children for t in self._link.send(data, child, _RESULT)]
             shares = only(self._place[relay][1], length, self._neighbours)
             self._local.gather_into(None if self._rank == root else data, shares, chain, start)
-            yield from _LAG
+            yield from LAG
             self._link.wait(transfers)
 
-        _pipeline(map(chunk, range(0, chain.length, step)))
+        self._pipeline.run(chunk, range(0, chain.length, step))

@@ -1,0 +1,101 @@
+"""Roundel as a user gets it: installed elsewhere, running the README and the examples."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import venv
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+ROUNDEL = [sys.executable, "-m", "roundel"]
+
+
+def output_of(*command, cwd):
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """An environment for each way of installing. They borrow PyTorch and the rest, not Roundel."""
+
+    def install(way):
+        folder = base / way
+        venv.create(folder)
+        (site,) = folder.glob("lib/python*/site-packages")
+        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        source = f"git+{ROOT.as_uri()}"
+        if way == "wheel":  # By way of the source archive, which must therefore be whole.
+            output_of(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
+            (source,) = folder.glob("roundel-*-abi3-*.whl")
+        pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+        output_of(*pip, "install", "--no-deps", "--ignore-installed", source, cwd=folder)
+        return way, folder
+
+    base = tmp_path_factory.mktemp("installed")
+    with ThreadPoolExecutor() as pool:
+        return dict(pool.map(install, ["wheel", "git"]))
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_the_digits_example_from_an_installed_copy(installed, way):
+    folder = installed[way]
+    python = folder / "bin/python"
+    where = "import horovod.torch as h, roundel._kernels._core as c; print(h.__file__, c.__file__)"
+    assert output_of(python, "-c", where, cwd=folder).count(str(folder)) == 2
+    assert (folder / "bin/horovodrun").exists()
+    run = [folder / "bin/roundel", "run", "-np", "2", "--tag", "others"]
+    last = output_of(*run, python, ROOT / "examples/digits.py", cwd=folder).splitlines()[-1]
+    assert float(re.fullmatch(r"test accuracy: ([01]\.\d\d)", last)[1]) >= 0.97
+
+
+def test_the_readmes_example_prints_what_the_readme_says(tmp_path):
+    text = (ROOT / "README.md").read_text()
+    (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", text, re.S)[1])
+    command, *expected = re.search(r"```console\n\$ (.*?)```", text, re.S)[1].splitlines()
+    words = [sys.executable if word == "python" else word for word in command.split()[1:]]
+    assert sorted(output_of(*ROUNDEL, *words, cwd=tmp_path).splitlines()) == sorted(expected)
+
+
+def test_fine_tuning_lowers_the_perplexity(tmp_path):
+    import tokenizers
+    import transformers
+
+    words = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(tmp_path / "tiny")
+    config = transformers.GPT2Config(vocab_size=len(words), n_embd=16, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
+    (tmp_path / "my notes.txt").write_text((" ".join(words) + "\r\n") * 301, encoding="utf-16")
+
+    script = [sys.executable, ROOT / "examples/finetune.py", "my notes.txt", "--model", "tiny"]
+    options = ["--block", "16", "--lr", "0.02", "--epochs", "2"]
+    output = output_of(*ROUNDEL, "run", "-np", "2", *script, *options, cwd=tmp_path)
+    before, after = map(float, re.search(r"perplexity: (\S+) -> (\S+)", output).groups())
+    assert after < before / 3
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "finetuned")
+    assert tuned.lm_head.weight is tuned.transformer.wte.weight
+
+
+def test_the_training_benchmark_prints_json(tmp_path):
+    command = ["bench", "train", "--models", "deep", "--turns", "1", "--json"]
+    (result,) = json.loads(output_of(*ROUNDEL, *command, cwd=tmp_path))["results"]
+    assert all(result["seconds"][name] > 0 for name in ("alone", "Roundel", "DDP over Gloo"))
+
+
+def test_the_allreduce_benchmark_reports_every_peer(tmp_path):
+    options = ["--sizes", "4KB", "--turns", "1", "--json", "out.json"]
+    table = output_of(*ROUNDEL, "bench", "allreduce", *options, cwd=tmp_path)
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert result["bytes"] == 4096
+    for name in ("Roundel", "Open MPI", "Gloo"):
+        assert name in table and result["seconds"][name] > 0
