@@ -13,7 +13,8 @@ demo: .venv/ready
 test: system .venv/dev $(SIDES)
 	$(BIN)/python -m pytest
 
-test-long: system .venv/dev $(SIDES)
+test-long: .venv/dev $(SIDES)
+	@sh tools/system-packages.sh munge slurm-client slurmctld slurmd
 	$(BIN)/python -m pytest -m long --timeout 3600
 
 # Uses $(PYTHON) as it is, since that is where a GPU machine has its PyTorch.

@@ -1,7 +1,7 @@
 #!/bin/sh
-# Installs the Debian packages that the tests need, if any is missing and this is root.
+# Installs the Debian packages that the tests need and those named, if any is missing and this is root.
 set -eu
-packages="g++ git iproute2 libgomp1 libquadmath0 openssh-client openssh-server"
+packages="g++ git iproute2 libgomp1 libquadmath0 openssh-client openssh-server $*"
 command -v dpkg-query >/dev/null || { echo "The tests need: $packages"; exit 0; }
 missing=""
 for package in $packages; do

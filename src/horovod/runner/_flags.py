@@ -55,7 +55,7 @@ _FLAGS = [
     ),
     _Flag(
         "timeline-mark-cycles", bool, "timeline.mark_cycles",
-        "mark each round of agreement in the timeline", "timeline_mark_cycles",
+        "mark each pass through the transport in the timeline", "timeline_mark_cycles",
     ),
     _Flag(
         "stall-check", bool, "stall_check.enabled", "warn when ranks wait long for another (on)",

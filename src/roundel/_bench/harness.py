@@ -18,6 +18,7 @@ import torch
 
 from roundel._collectives import lifecycle
 from roundel._launch.api import run_function
+from roundel._launch.arguments import number
 from roundel._launch.options import LaunchError, Options
 
 # Open MPI's refusals are meant for clusters. MPICH has none, and ignores these.
@@ -27,12 +28,7 @@ _OPEN_MPI = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
-
-
-def positive(text: str) -> int:
-    if not (text.strip().isdecimal() and len(text) < 10 and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count of 1 or more")
-    return int(text)
+positive = number(int, 1)
 
 
 def add_ranks_option(parser: argparse.ArgumentParser) -> None:

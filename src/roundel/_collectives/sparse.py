@@ -52,7 +52,7 @@ def allreduce(
         *parts, present = outcome[0]
         divisor = 1 if word == "sum" else len(present) if under_join == "active" else size
         return [
-            _total(indices.T, values, shape, prescale, postscale, divisor)
+            add_up(indices.T, values, shape, prescale, postscale, divisor)
             for indices, values, shape in zip(parts[::2], parts[1::2], shapes, strict=True)
         ]
 
@@ -69,7 +69,7 @@ def _coalesced(tensor: Any) -> Tensor:
     return tensor.detach().coalesce()
 
 
-def _total(
+def add_up(
     indices: Tensor,
     values: Tensor,
     shape: tuple[int, ...],
@@ -77,6 +77,7 @@ def _total(
     postscale: float,
     divisor: int,
 ) -> Tensor:
+    """The coalesced sum of gathered entries. Half types are summed in float32."""
     dtype = values.dtype
     exact = not (dtype.is_floating_point or dtype.is_complex)
     wide = dtype if exact else torch.promote_types(dtype, torch.float32)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from roundel._collectives import start
 from roundel._collectives.process_set import ProcessSet
+from roundel._collectives.sparse import add_up
 from roundel._training.options import Options
 
 
@@ -26,11 +27,9 @@ def reduce_sparse(
         skip_joined=True,
         blocking=True,
     ).wait()
-    axes, dtype = int(everyone.max()), values.dtype
+    axes = int(everyone.max())
     indices = indices.view(-1, axes).T
     values = values.view(indices.shape[1], *parameter.shape[axes:])
-    values = values.to(torch.promote_types(dtype, torch.float32))
-    if options.op == "average":
-        values /= len(everyone) if options.under_join == "active" else process_set.size()
-    total = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
-    return total.coalesce().to(dtype)
+    counted = len(everyone) if options.under_join == "active" else process_set.size()
+    divisor = counted if options.op == "average" else 1
+    return add_up(indices, values, tuple(parameter.shape), 1.0, 1.0, divisor)

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from roundel._launch.arguments import number
 from roundel._plan import STRATEGIES, Cluster, predict
 from roundel._tables import print_table
 
@@ -24,15 +25,10 @@ def _amount(units: dict[str, float], example: str, most: float = 1e15) -> Callab
     return parse
 
 
-def _count(text: str) -> int:
-    if not (text.strip().isdecimal() and len(text) < 8 and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count from 1 to 9999999")
-    return int(text)
-
-
 _SIZE = _amount(
     {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "mb": 1e6 / 4, "gb": 1e9 / 4}, "25.6M or 102MB"
 )
+_COUNT = number(int, 1, 10**6)
 _TIME = _amount({"": 1, "s": 1, "ms": 1e-3, "us": 1e-6}, "0.25s or 250ms")
 _RATE = _amount({"": 1, "gbit": 1, "gbit/s": 1, "mbit": 1e-3, "mbit/s": 1e-3}, "25 or 25gbit")
 _SHARE = _amount({"": 1, "%": 0.01}, "0.6 or 60%", most=1)
@@ -45,8 +41,8 @@ def register(commands: Any) -> None:
     for flag, kind, text in [
         ("--model-size", _SIZE, "parameters (25.6M, 7B), or their bytes in float32 (102MB)"),
         ("--step-time", _TIME, "one rank's step with no communication (250ms)"),
-        ("--hosts", _count, "how many hosts"),
-        ("--ranks-per-host", _count, "how many ranks on each"),
+        ("--hosts", _COUNT, "how many hosts"),
+        ("--ranks-per-host", _COUNT, "how many ranks on each"),
         ("--link", _RATE, "each host's network link, in Gbit/s"),
     ]:
         needed.add_argument(flag, type=kind, required=True, help=text)
