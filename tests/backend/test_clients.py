@@ -1,6 +1,7 @@
 """Real users of torch.distributed reach the same weights as over Gloo."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -131,6 +132,10 @@ def pool():
 @pytest.mark.parametrize("size", [2, 3])
 def test_same_weights_as_over_gloo(pool, client, size, tmp_path):
     def work():
+        with mock.patch.dict(os.environ):
+            return as_under_torchrun()
+
+    def as_under_torchrun():
         rank = str(roundel.rank())
         os.environ.update(RANK=rank, LOCAL_RANK=rank, GROUP_RANK="0", TORCHELASTIC_RUN_ID="test")
         os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size), OMP_NUM_THREADS="1")

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import horovod.torch as hvd
 from horovod.torch.compression import Compressor, FP16Compressor, NoneCompressor
 from roundel._collectives import sparse
+from tests.support.launcher import wait_until
 
 OPS = {
     hvd.Average: lambda stack: stack.mean(0),
@@ -220,8 +221,13 @@ def test_handles_let_go_of_their_tensors(ranks):
         with pytest.raises(hvd.HorovodInternalError):
             hvd.synchronize(failed)
         tensors = list(map(weakref.ref, tensors))
-        gc.collect()
-        assert [tensor() is None for tensor in tensors] == [True, True, False]
+
+        def freed():
+            gc.collect()
+            return [tensor() is None for tensor in tensors]
+
+        # The background thread may still be on its way out of the round.
+        wait_until(lambda: freed() == [True, True, False], 10)
         hvd.shutdown()
         hvd.init()
         hvd.synchronize(hvd.allreduce_async(torch.ones(1)))

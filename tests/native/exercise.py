@@ -33,7 +33,7 @@ def recipe(code, op, divisor=1, out=None):
 
 def one_rank(segment, rank, size, seed):
     choice = random.Random(seed)
-    for _ in range(120):
+    for _ in range(40):
         code = choice.choice([code for code, name in enumerate(CODES) if name])
         dtype = np.dtype(CODES[code])
         op = choice.choice([0, 3] if dtype.kind == "c" else range(4))

@@ -1,6 +1,7 @@
 """The job behind torch.distributed's default group. It is apart from that of `roundel.init()`."""
 
 import dataclasses
+import functools
 import os
 import socket
 import weakref
@@ -30,8 +31,7 @@ class Session:
         self.job = Job(Meeting(rank, size, store, address, _endings(store, settings)), settings)
         self.world = _as_set(self.job.world)
         self._opened: Counter[str] = Counter()
-        own = weakref.ref(self)
-        at_exit(lambda how: (session := own()) and session.close(how))
+        at_exit(functools.partial(_close, weakref.ref(self)))
 
     def open(
         self, name: str, ranks: Sequence[int], waiters: Collection[int] | None = None
@@ -50,6 +50,11 @@ class Session:
     def close(self, how: str | None = None) -> None:
         for error in self.job.close(how):
             _log.log.warning("%s", error)
+
+
+def _close(session: "weakref.ref[Session]", how: str | None) -> None:
+    if alive := session():
+        alive.close(how)
 
 
 def _as_set(engine: Engine) -> ProcessSet:

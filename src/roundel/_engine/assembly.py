@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from roundel._engine.meeting import Meeting, swap, watched
+from roundel._engine.meeting import Meeting, PollingStore, swap, watched
 from roundel._engine.roster import Roster
 from roundel._errors import StartupError, name_ranks
 from roundel._log import log
@@ -92,11 +92,11 @@ def _connect(
     position = ranks.index(meeting.rank)
 
     def connect() -> Link:
-        # A client of its own, since an abandoned attempt keeps its client busy.
-        private = dist.PrefixStore("gloo", store.clone())  # type: ignore[attr-defined]
+        private = PollingStore(dist.PrefixStore("gloo", store), settings.start_timeout, check)
         try:
             return GlooLink(private, position, len(ranks), meeting.address, settings.start_timeout)
         except RuntimeError as error:
+            check()
             raise StartupError(
                 f"Gloo could not connect {name_ranks(ranks)} from {meeting.address}: {error}\n"
                 "Check the firewall, or choose another interface with --network-interface."

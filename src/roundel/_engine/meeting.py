@@ -58,6 +58,32 @@ def swap(
         raise StartupError(f"The rendezvous store was lost: {str(error).splitlines()[0]}") from None
 
 
+class PollingStore(dist.Store):
+    """A view of `store` for Gloo, whose waits `check()` can end.
+
+    A store's own wait would keep its client busy after the attempt has been abandoned.
+    """
+
+    def __init__(self, store: dist.Store, timeout: float, check: Callable[[], None]) -> None:
+        super().__init__()
+        self._store, self._timeout, self._check = store, timeout, check
+
+    def set(self, key: str, value: Any) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._store.get(key)
+
+    def wait(self, keys: list[str], timeout: object = None) -> None:
+        began = time.monotonic()
+        while not self._store.check(keys):
+            self._check()
+            if (waited := time.monotonic() - began) > self._timeout:
+                raise RuntimeError(f"a peer did not come within {self._timeout:g} s")
+            time.sleep(min(0.0002 + waited / 8, 0.05))
+
+
 def watched(work: Callable[[], T], check: Callable[[], None]) -> T:
     """Run a call that cannot be interrupted, and abandon it if `check()` raises meanwhile."""
     outcome: list[Any] = []

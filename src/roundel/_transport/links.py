@@ -41,6 +41,7 @@ class GlooLink:
         options._devices = [gloo.create_device(hostname=address)]
         options._timeout = timedelta(seconds=timeout)
         options._threads = 1
+        self._store = store  # It may be written in Python, which Gloo does not keep alive.
         self._group = gloo(store, rank, size, options)
         self._peers = [peer for peer in range(size) if peer != rank]
 

@@ -40,7 +40,8 @@ def looped(func: Callable[..., T], reset: Callable[[], object]) -> Callable[...,
                 f"The first argument of an elastic function is its State, not {state!r:.80}."
             )
         state.save()  # What the program has assigned since, as in resuming, is synced too.
-        first, skip_sync, errors = True, False, []
+        first, skip_sync = True, False
+        errors: list[int] = []  # The number of commits at each.
         while True:
             try:
                 if not first:
