@@ -6,6 +6,9 @@ namespace {
 // Below this many bytes read from peers, a round saved is worth every rank doing all the sums.
 constexpr size_t kOneRoundBytes = 32 * 1024;
 
+// The three chunks that an allreduce has under way should stay in a core's own cache.
+constexpr size_t kMostPieceBytes = 64 * 1024;
+
 uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
 // How many of `total` elements lie in [start, start + limit).
@@ -26,28 +29,33 @@ size_t lane_bytes(const Segment& segment) {
 }
 
 // Fold this rank's `source` elements [start, start + count) with what every peer left at
-// `offset` in its slot. `target` is walked from `target_start`.
+// `offset` in its slot. `target` is walked from `target_start`. With a `reply` offset, the result
+// is also left there in every peer's slot.
 void fold_inboxes(const Segment& segment, const Recipe& recipe, const Spans& source, uint64_t start,
                   uint64_t count, size_t offset, const Spans& target, uint64_t target_start,
-                  char* mirror) {
+                  const size_t* reply = nullptr) {
   const char* in[kMaxRanks];
+  char* copies[kMaxRanks];
   source.walk(start, count, [&](char* own, uint64_t done, uint64_t run) {
+    int replies = 0;
     for (int peer = 0; peer < segment.size; ++peer) {
-      in[peer] = peer == segment.rank ? own : segment.inbox(peer) + offset + done * source.width;
+      char* slot = segment.inbox(peer);
+      in[peer] = peer == segment.rank ? own : slot + offset + done * source.width;
+      if (reply && peer != segment.rank) copies[replies++] = slot + *reply + done * target.width;
     }
-    char* copy = mirror ? mirror + done * target.width : nullptr;
     // The run is contiguous in `target` too, so this visits once.
     target.walk(target_start + done, run, [&](char* out, uint64_t, uint64_t) {
-      reduce(recipe, {out, copy, in, nullptr, segment.size}, run);
+      reduce(recipe, {out, in, nullptr, segment.size, copies, replies}, run);
     });
   });
 }
 
 }  // namespace
 
-// A chunk is cut into one piece for each rank. In each round a rank's slot carries the pieces
-// of the next chunk that its peers will reduce and, in its own lane, its piece of the previous
-// chunk, reduced. So n chunks take n + 1 rounds.
+// A chunk is cut into one piece for each rank. A rank puts each peer's piece in that peer's lane
+// of its own slot, and after the round the peer overwrites it with the result. The rank collects
+// the result as it refills the lane, two rounds on, so n chunks take n + 1 rounds. Answering in
+// place matters: a cache line changes cores twice for a piece and its result, not four times.
 Status allreduce(Segment& segment, const Recipe& recipe, const Spans& source, const Spans& target,
                  const Signature* signature) {
   const int rank = segment.rank, size = segment.size;
@@ -56,29 +64,30 @@ Status allreduce(Segment& segment, const Recipe& recipe, const Spans& source, co
   if (total * source.width <= smaller(segment.slot_bytes, kOneRoundBytes / (size > 1 ? size - 1 : 1))) {
     source.read(0, total, segment.outbox());
     Status status = segment.meet(signature);
-    if (status == Status::Ok) fold_inboxes(segment, recipe, source, 0, total, 0, target, 0, nullptr);
+    if (status == Status::Ok) fold_inboxes(segment, recipe, source, 0, total, 0, target, 0);
     return status;
   }
 
-  const size_t lane = lane_bytes(segment);
+  const size_t lane = smaller(lane_bytes(segment), kMostPieceBytes);
   const size_t width = source.width > target.width ? source.width : target.width;
   const uint64_t piece = smaller(lane / width, ((total + size - 1) / size + 63) / 64 * 64);
   const uint64_t chunk = piece * size;
-  for (uint64_t start = 0; start < total + chunk; start += chunk) {
+  // A piece that will widen lies at the far end, where its result cannot overtake it.
+  const size_t inset = piece * (width - source.width), own_lane = rank * lane;
+  for (uint64_t start = 0;; start += chunk) {
     for (int peer = 0; peer < size; ++peer) {
+      if (peer == rank) continue;
+      char* place = segment.outbox() + peer * lane;
       uint64_t at = start + peer * piece;
-      if (peer != rank) source.read(at, clip(total, at, piece), segment.outbox() + peer * lane);
+      if (start >= 2 * chunk) target.write(at - 2 * chunk, clip(total, at - 2 * chunk, piece), place);
+      source.read(at, clip(total, at, piece), place + inset);
     }
+    if (start >= total + chunk) return Status::Ok;
     if (Status status = segment.meet(start ? nullptr : signature); status != Status::Ok) return status;
-    for (int peer = 0; start && peer < size; ++peer) {
-      uint64_t at = start - chunk + peer * piece;
-      if (peer != rank) target.write(at, clip(total, at, piece), segment.inbox(peer) + peer * lane);
-    }
     uint64_t at = start + rank * piece;
-    fold_inboxes(segment, recipe, source, at, clip(total, at, piece), rank * lane, target, at,
-                 segment.outbox() + rank * lane);
+    fold_inboxes(segment, recipe, source, at, clip(total, at, piece), own_lane + inset, target, at,
+                 &own_lane);
   }
-  return Status::Ok;
 }
 
 Status reducescatter(Segment& segment, const Recipe& recipe, const Spans& source, uint64_t start,
@@ -95,7 +104,7 @@ Status reducescatter(Segment& segment, const Recipe& recipe, const Spans& source
     }
     if (Status status = segment.meet(); status != Status::Ok) return status;
     fold_inboxes(segment, recipe, source, own, clip(counts[rank], done, piece), rank * lane,
-                 {&whole, 1, size_of(recipe.out)}, done, nullptr);
+                 {&whole, 1, size_of(recipe.out)}, done);
   }
   return Status::Ok;
 }

@@ -115,11 +115,16 @@ struct Fold {
       if (r.divisor != 1) UNROLL for (int u = 0; u < Unroll; ++u) total[u] /= Scalar(r.divisor);
       if (r.postscale != 1) UNROLL for (int u = 0; u < Unroll; ++u) total[u] *= Scalar(r.postscale);
     }
+    typename Out::Stored result[Unroll];
     UNROLL for (int u = 0; u < Unroll; ++u) {
-      auto stored = Out::narrow(__builtin_convertvector(total[u], typename Out::Wide));
-      size_t offset = (at + u * kLanes) * kOutBytes;
-      memcpy(o.out + offset, &stored, lanes * kOutBytes);
-      if (o.mirror) memcpy(o.mirror + offset, &stored, lanes * kOutBytes);
+      result[u] = Out::narrow(__builtin_convertvector(total[u], typename Out::Wide));
+    }
+    for (int k = -1; k < o.copy_count; ++k) {
+      char* to = (k < 0 ? o.out : o.copies[k]) + at * kOutBytes;
+      UNROLL for (int u = 0; u < Unroll; ++u) {
+        auto stored = result[u];
+        memcpy(to + u * kLanes * kOutBytes, &stored, lanes * kOutBytes);
+      }
     }
   }
 

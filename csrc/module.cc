@@ -311,7 +311,7 @@ PyObject* module_reduce(PyObject*, PyObject* const* args, Py_ssize_t given) {
   uint64_t count = a.number();
   if (!a.require(inputs && (!weighted || weighted == inputs), "one weight for each input")) return nullptr;
   Py_BEGIN_ALLOW_THREADS
-  reduce(recipe, {target, nullptr, in, weighted ? weights : nullptr, int(inputs)}, count);
+  reduce(recipe, {target, in, weighted ? weights : nullptr, int(inputs)}, count);
   Py_END_ALLOW_THREADS
   Py_RETURN_NONE;
 }

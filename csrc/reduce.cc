@@ -91,7 +91,7 @@ T load(const char* buffer, size_t index) {
 template <class T>
 void store(const Operands& o, size_t index, T value) {
   memcpy(o.out + index * sizeof(T), &value, sizeof(T));
-  if (o.mirror) memcpy(o.mirror + index * sizeof(T), &value, sizeof(T));
+  for (int k = 0; k < o.copy_count; ++k) memcpy(o.copies[k] + index * sizeof(T), &value, sizeof(T));
 }
 
 // value * factor, cut toward zero and held inside T's range.

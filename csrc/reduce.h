@@ -25,10 +25,13 @@ struct Recipe {
 
 struct Operands {
   char* out;              // May be one of the inputs, but may not overlap one otherwise.
-  char* mirror;           // A second copy of the result, or null.
   const char* const* in;  // `inputs` buffers; none needs any alignment.
   const double* weights;  // One more factor for each floating input, or null.
   int inputs;
+  // More places for the result. One may overlap an input, if no element of it ends after the
+  // same element of that input.
+  char* const* copies = nullptr;
+  int copy_count = 0;
 };
 
 size_t size_of(Dtype dtype);

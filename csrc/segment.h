@@ -2,7 +2,8 @@
 //
 // Every rank owns two slots. In a round a rank fills its `outbox`, calls `meet`, and may then
 // read every `inbox` until it calls `meet` again. The slots swap roles each round, so a slot is
-// refilled only after every rank has arrived at the round that follows its reading.
+// refilled only after every rank has arrived at the round that follows its reading. A rank may
+// write to a part of an inbox that it alone reads; the owner finds that in its next `outbox` but one.
 #pragma once
 
 #include <atomic>
@@ -41,7 +42,7 @@ class Segment {
   void abort();
 
   char* outbox() const { return slot(rank, round_ + 1); }
-  const char* inbox(int peer) const { return slot(peer, round_); }
+  char* inbox(int peer) const { return slot(peer, round_); }
 
   const int rank;
   const int size;
