@@ -27,8 +27,8 @@ def _with_buffers(seed):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(3, 4).requires_grad_(False), nn.BatchNorm1d(4))
     model.register_buffer("graph", torch.eye(3).mul(seed + 1).to_sparse())
-    for _ in range(seed + 1):
-        model(torch.randn(5, 3))
+    for buffer in model[1].buffers():  # Not by a forward pass, whose bits depend on thread count.
+        buffer.copy_(torch.randint(1, 1000, buffer.shape))
     return model
 
 
