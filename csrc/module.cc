@@ -8,13 +8,14 @@
 #include <new>
 
 #include "collectives.h"
+#include "finite.h"
 #include "heartbeat.h"
 
 namespace roundel {
 namespace {
 
 // Raise it with any change to a call or a packed layout; native.py refuses another number.
-constexpr int kInterface = 1;
+constexpr int kInterface = 2;
 
 // Reads positional arguments in turn. After a bad one, `ok` is false and an exception is set.
 class Arguments {
@@ -316,6 +317,20 @@ PyObject* module_reduce(PyObject*, PyObject* const* args, Py_ssize_t given) {
   Py_RETURN_NONE;
 }
 
+PyObject* module_first_non_finite(PyObject*, PyObject* const* args, Py_ssize_t given) {
+  Arguments a(args, given, 2);
+  uint64_t code = a.number();
+  bool floating = code >= uint64_t(Dtype::F16) && code <= uint64_t(Dtype::F64);
+  if (!a.require(floating, "not a real floating type")) return nullptr;
+  Spans list = a.spans(size_of(Dtype(code)));
+  if (!a.ok) return nullptr;
+  size_t index;
+  Py_BEGIN_ALLOW_THREADS
+  index = first_non_finite(Dtype(code), list);
+  Py_END_ALLOW_THREADS
+  return PyLong_FromSize_t(index);
+}
+
 PyObject* module_segment_bytes(PyObject*, PyObject* const* args, Py_ssize_t given) {
   Arguments a(args, given, 2);
   uint64_t size = a.number(), slot_bytes = a.number();
@@ -364,6 +379,7 @@ PyMethodDef heartbeat_methods[] = {
 
 PyMethodDef module_methods[] = {
     FAST("reduce", module_reduce),
+    FAST("first_non_finite", module_first_non_finite),
     FAST("segment_bytes", module_segment_bytes),
     {"isas", module_isas, METH_NOARGS, nullptr},
     {"isa", module_isa, METH_NOARGS, nullptr},

@@ -66,6 +66,12 @@ def one_rank(segment, rank, size, seed):
         segment.alltoall(sent.ctypes.data, matrix, received.ctypes.data)
         assert np.array_equal(received, np.split(values, cuts, axis=1)[rank])
 
+        for code, out in [(9, 11), (9, 12), (11, 9), (12, 9)]:  # The result overwrites the piece.
+            bits = np.arange(sum(counts)) % 61 + np.arange(size)[:, None]
+            source, target = bits[rank].astype(CODES[code]), np.empty(sum(counts), CODES[out])
+            segment.allreduce(recipe(code, 0, 1, out), spans([source]), spans([target]))
+            assert np.array_equal(target, bits.sum(0))
+
         assert segment.swap(b"x" * rank) == [b"x" * peer for peer in range(size)]
 
 
@@ -80,12 +86,16 @@ def casts_and_averages(core):
         brain = np.full(length, 0x4000, np.uint16)
         core.reduce(recipe(10, 0), words([brain.ctypes.data] * 2), b"", brain.ctypes.data, length)
         assert (brain == 0x4080).all()
+        for code in (9, 11, 12):
+            arrays = [np.full(length, value, CODES[code]) for value in (1, np.inf)]
+            assert core.first_non_finite(code, spans(arrays)) == (1 if length else 2)
 
 
 def refusals(core, segment):
     one = np.ones(1)
     for call in [
         lambda: core.reduce(recipe(99, 0), words([1]), b"", 0, 0),
+        lambda: core.first_non_finite(99, spans([one])),
         lambda: core.reduce(b"", b"", b"", 0, 0),
         lambda: segment.allreduce(recipe(12, 0), spans([one]), spans([one, one])),
         lambda: segment.allgather(0, 8, spans([one]), 1, words([1] * 5)),

@@ -8,6 +8,7 @@ import torch
 
 from roundel._kernels import native
 from roundel._kernels.fold import Reduction, fold, fold_in_torch
+from roundel._kernels.scan import first_non_finite, first_non_finite_in_torch
 from tests.engine.reference import COMPLEX, FLOATS, INTEGERS
 
 OPS = ["sum", "min", "max", "product"]
@@ -93,3 +94,17 @@ def test_every_half_value_and_every_tie_converts_as_in_pytorch(half):
 def test_a_nan_on_any_rank_shows(op):
     sources = list(torch.eye(3).masked_fill(torch.eye(3, dtype=torch.bool), torch.nan))
     assert both(sources, Reduction(op))[0].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, *COMPLEX])
+def test_the_scan_finds_the_first_tensor_that_is_not_finite(dtype):
+    choice, limits = random.Random(3), torch.finfo(dtype)
+    finite = torch.tensor([limits.max, limits.min, limits.tiny, -0.0, 1.5], dtype=dtype)
+    for _ in range(60):
+        tensors = [finite.repeat(40)[1 : choice.choice([1, 2, 33, 65, 200])] for _ in range(4)]
+        spoilt = [i for i, tensor in enumerate(tensors) if len(tensor) and choice.random() < 0.3]
+        for i in spoilt:
+            place = choice.choice([0, -1, choice.randrange(len(tensors[i]))])
+            tensors[i][place] = choice.choice([torch.inf, -torch.inf, torch.nan])
+        expected = min(spoilt, default=None)
+        assert first_non_finite(tensors) == first_non_finite_in_torch(tensors) == expected

@@ -10,7 +10,7 @@ import torch
 if TYPE_CHECKING:
     from roundel._kernels.fold import Reduction
 
-_INTERFACE = 1
+_INTERFACE = 2
 
 missing: str | None = None
 """Why the core cannot be used, or None if it can."""
@@ -44,6 +44,13 @@ def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
 
 def words(values: Iterable[int]) -> bytes:
     return array("Q", values).tobytes()
+
+
+def spans(tensors: Iterable[torch.Tensor], ends: list[int]) -> bytes:
+    """Contiguous tensors as one buffer. `ends` is the running count of their elements."""
+    pairs = [0] * (2 * len(ends))
+    pairs[0::2], pairs[1::2] = map(torch.Tensor.data_ptr, tensors), ends
+    return words(pairs)
 
 
 def choose_isa(name: str) -> None:

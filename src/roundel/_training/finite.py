@@ -1,6 +1,5 @@
 """Finds where a non-finite gradient began, before a reduction spreads it to every rank."""
 
-import cmath
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet
 from roundel._errors import name_ranks
 from roundel._kernels.packing import Bundle, fused_packer
+from roundel._kernels.scan import first_non_finite
 from roundel._log import log
 
 
@@ -77,12 +77,8 @@ class Watch:
         if not any(map(attrgetter("is_cpu"), grads)):
             if grads:
                 self._scans.append(_Scan(names, _flags(grads)))
-            return
-        for name, grad in zip(names, grads, strict=True):
-            # A sum is the quickest pass, but it can overflow on finite values.
-            if not cmath.isfinite(grad.sum().item()) and not grad.isfinite().all():
-                self._found = _Finding(step, name, False)
-                return
+        elif (index := first_non_finite(grads)) is not None:
+            self._found = _Finding(step, names[index], False)
 
     def alarmed(self, *, wait: bool = False) -> bool:
         """Whether this rank has something to tell the others."""

@@ -35,10 +35,7 @@ class Chain:
     @cached_property
     def spans(self) -> bytes:
         """The chain as the native core reads it."""
-        pairs = [0] * (2 * len(self._ends))
-        pairs[0::2] = [tensor.data_ptr() for tensor in self._tensors]
-        pairs[1::2] = self._ends
-        return native.words(pairs)
+        return native.spans(self._tensors, self._ends)
 
     def beside(self, start: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Pair each piece of the chain from `start` on with the same stretch of `flat`."""
