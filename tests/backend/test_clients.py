@@ -50,6 +50,38 @@ def ddp_with_options(backend, folder):
     return list(model.parameters())
 
 
+def ddp_with_static_graph(backend, folder):
+    model = build()
+    train(nn.parallel.DistributedDataParallel(model, static_graph=True, bucket_cap_mb=1e-4))
+    return list(model.parameters())
+
+
+def ddp_with_unused_parameters(backend, folder):
+    model = build()
+    model[1].idle = nn.Parameter(torch.ones(3))
+    train(nn.parallel.DistributedDataParallel(model, find_unused_parameters=True))
+    return list(model.parameters())
+
+
+def ddp_with_builtin_hook(backend, folder):
+    wrapped = nn.parallel.DistributedDataParallel(model := build(), bucket_cap_mb=1e-4)
+    wrapped._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+    train(wrapped)
+    return list(model.parameters())
+
+
+def ddp_with_a_hook_that_waits(backend, folder):
+    def hook(state, bucket):
+        future = dist.all_reduce(bucket.buffer().div_(roundel.size()), async_op=True).get_future()
+        future.wait()
+        return future.then(lambda done: done.value()[0])
+
+    wrapped = nn.parallel.DistributedDataParallel(model := build(), bucket_cap_mb=1e-4)
+    wrapped.register_comm_hook(None, hook)
+    train(wrapped)
+    return list(model.parameters())
+
+
 def fsdp2(backend, folder):
     from torch.distributed.fsdp import fully_shard
 
@@ -128,7 +160,20 @@ def pool():
     own.close()
 
 
-@pytest.mark.parametrize("client", [ddp, ddp_with_options, fsdp2, lightning, hugging_face])
+@pytest.mark.parametrize(
+    "client",
+    [
+        ddp,
+        ddp_with_options,
+        ddp_with_static_graph,
+        ddp_with_unused_parameters,
+        ddp_with_builtin_hook,
+        ddp_with_a_hook_that_waits,
+        fsdp2,
+        lightning,
+        hugging_face,
+    ],
+)
 @pytest.mark.parametrize("size", [2, 3])
 def test_same_weights_as_over_gloo(pool, client, size, tmp_path):
     def work():

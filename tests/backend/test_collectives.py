@@ -1,6 +1,7 @@
 """torch.distributed's calls on the roundel back end."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 import roundel
+from roundel._c10d.work import _in_background
+from roundel._engine.roster import Roster
 from tests.backend.support import default_group
 
 
@@ -179,3 +182,20 @@ def test_a_rank_that_dies_under_ddp_is_named(fresh_ranks):
 
     survivor, _ = fresh_ranks(2).attempt(work, timeout=30)
     assert "rank 1 exited with status 4" in str(survivor.error)
+
+
+@pytest.mark.parametrize("idle_core", [False, True])
+def test_ddp_uses_other_threads_only_if_a_core_is_idle(ranks, idle_core):
+    def work():
+        with (
+            default_group("roundel"),
+            mock.patch.object(Roster, "crowded", return_value=not idle_core),
+            mock.patch("roundel._c10d.work._in_background", wraps=_in_background) as handed_over,
+        ):
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1, bias=False))
+            model(torch.full((1, 3), float(dist.get_rank()))).backward()
+            return model.module.weight.grad, handed_over.called
+
+    for gradient, threaded in ranks(3).run(work):
+        torch.testing.assert_close(gradient, torch.ones(1, 3))
+        assert threaded == idle_core

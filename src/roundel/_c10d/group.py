@@ -12,9 +12,10 @@ from torch import Tensor
 
 from roundel._c10d.pairs import Pair
 from roundel._c10d.session import Session
-from roundel._c10d.work import Work
+from roundel._c10d.work import HeldWork, Work
 from roundel._collectives import shortcut, start
 from roundel._collectives.handle import Handle
+from roundel._training.internals import called_by_ddp
 
 _OPS = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
 
@@ -113,8 +114,10 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             done = shortcut.allreduce(tensors[0], True, op, None, factor, 1.0, self._set, "active")
             if done is not None:
                 return Work(None, tensors)
+        held = tensors[0].is_cpu and called_by_ddp() and self._session.holds_buckets()
+        how["blocking"] |= held
         handle = start.allreduce(tensors, op=op, prescale=factor, in_place=True, **how)
-        return self._work(handle, tensors)
+        return HeldWork(handle, tensors) if held else self._work(handle, tensors)
 
     allreduce_coalesced = allreduce
 

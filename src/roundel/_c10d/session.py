@@ -43,6 +43,13 @@ class Session:
         assert engine is not None
         return _as_set(engine)
 
+    def holds_buckets(self) -> bool:
+        """Whether DDP's buckets on the CPU should wait for the end of backward.
+
+        Not once there are subgroups: a rank that waited in one would leave these undriven.
+        """
+        return not self._opened and not self.job.overlap_pays(self.job.world)
+
     def leave(self, members: ProcessSet | None) -> None:
         if members and members._engine and not self.job.closed:
             self.job.close_group(members._engine)

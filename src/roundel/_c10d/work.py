@@ -89,6 +89,18 @@ class Work(dist.Work):
                 future.set_result(self._outputs)
 
 
+class HeldWork(Work):
+    """Made in a backward pass and run at its end, by its thread. No other thread is woken."""
+
+    def __init__(self, handle: Handle[Any], outputs: list[Tensor]) -> None:
+        super().__init__(handle, outputs)
+        self._promised: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        before_backward_returns(lambda: self._promised.set_result(self.result()))
+
+    def get_future(self) -> "torch.futures.Future[list[Tensor]]":
+        return self._promised
+
+
 @functools.cache
 def _side_stream(gpu: torch.device) -> "torch.cuda.Stream":
     return torch.cuda.Stream(gpu)

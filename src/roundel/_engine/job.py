@@ -8,6 +8,8 @@ import threading
 import weakref
 from collections.abc import Collection, Sequence
 
+import torch
+
 from roundel._engine import mesh
 from roundel._engine.assembly import assemble
 from roundel._engine.device import Home
@@ -135,6 +137,11 @@ class Job:
         engine.executor.lane.drain()  # Once the group is gone, a peer's exit looks like a loss.
         engine.close(Fault("closed", "its process set has been removed."))
         self.watchdog.retire(engine)
+
+    def overlap_pays(self, engine: Engine) -> bool:
+        """Shared memory is copied by the cores that compute, so it gains only from an idle one."""
+        threads = torch.get_num_threads() + 1
+        return not engine.segment or not self.roster.crowded(self.rank, threads)
 
     def _engines(self) -> list[Engine]:
         return [group for group in self.watchdog.engines.values() if isinstance(group, Engine)]

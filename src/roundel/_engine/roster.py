@@ -81,8 +81,8 @@ class Roster:
         index = self.neighbours(rank).index(rank)
         return [host[index] for host in self.hosts if index < len(host)]
 
-    def crowded(self, rank: int) -> bool:
-        """Whether the ranks of this rank's host outnumber the cores that they have together."""
+    def crowded(self, rank: int, threads: int = 1) -> bool:
+        """Whether the ranks of this rank's host, with `threads` each, outnumber their cores."""
         near = [self.cards[peer] for peer in self.neighbours(rank)]
         cores = len({core for card in near for core in card.cores})
-        return len(near) > min(cores, self.cards[rank].quota or math.inf)
+        return len(near) * threads > min(cores, self.cards[rank].quota or math.inf)

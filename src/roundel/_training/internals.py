@@ -1,5 +1,6 @@
 """Everything that the optimizer needs from PyTorch's private interfaces."""
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -46,6 +47,19 @@ def before_backward_returns(callback: Callable[[], None]) -> None:
     """If this thread is inside a backward pass, nested or not, run `callback` when that ends."""
     if graph_task() != -1:
         _queue(callback)
+
+
+def called_by_ddp() -> bool:
+    """Whether this function's caller was called by a gradient hook in C++, as DDP's reducer is.
+
+    Such a hook waits for nothing until the backward pass ends, which one in Python may.
+    """
+    frame = sys._getframe(1).f_back
+    return (
+        frame is not None
+        and frame.f_code.co_name == "_engine_run_backward"
+        and type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
+    )
 
 
 class Finale:

@@ -68,13 +68,9 @@ class Plan:
 
 
 def overlap_pays(plan: Plan, job: Job) -> bool:
-    """Shared memory is copied by the cores that compute, so it gains only from an idle one."""
     engine = plan.process_set._engine
-    if not (engine and engine.segment and all(slot.parameter.is_cpu for slot in plan.slots)):
-        return True
-    near = [job.roster.cards[rank] for rank in job.roster.neighbours(job.rank)]
-    cores = len({core for card in near for core in card.cores})
-    return min(cores, near[0].quota or math.inf) >= len(near) * (torch.get_num_threads() + 1)
+    on_cpu = all(slot.parameter.is_cpu for slot in plan.slots)
+    return not (engine and on_cpu) or job.overlap_pays(engine)
 
 
 def make_plans(
