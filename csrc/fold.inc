@@ -35,10 +35,17 @@ struct BFloat16 {
   static INLINE Words extend(Shorts x) { return __builtin_convertvector(x, Words); }
 #endif
   static INLINE Wide widen(Stored x) { return (Floats)(extend(x) << 16); }
-  static INLINE Stored narrow(Wide x) {
+  static INLINE Stored narrow(Wide x) { return __builtin_convertvector(rounded(x) >> 16, Shorts); }
+
+  // To nearest even, in the upper half of each word.
+  static INLINE Words rounded(Wide x) {
     Words bits = (Words)x;
-    Words nearest_even = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
-    return __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7fc0u, Shorts);
+    return x == x ? bits + 0x7fffu + ((bits >> 16) & 1u) : Words{} + 0x7fc00000u;
+  }
+  // A full register as two vectors, of its even and its odd elements. That needs no shuffle.
+  static INLINE Wide every_other(Words x, int odd) { return (Floats)(odd ? x & 0xffff0000u : x << 16); }
+  static INLINE Words interleave(Wide even, Wide odd) {
+    return rounded(even) >> 16 | (rounded(odd) & 0xffff0000u);
   }
 };
 
@@ -85,18 +92,45 @@ struct Fold {
   static constexpr bool kScales = std::is_floating_point_v<Scalar>;
   using Sum = Vector<Scalar, kLanes>;
 
-  // Fold `Unroll` vectors of `lanes` elements each, starting at element `at`.
   template <int Unroll>
-  static INLINE void block(const Recipe& r, const Operands& o, size_t at, size_t lanes) {
-    Sum total[Unroll];
-    for (int k = 0; k < o.inputs; ++k) {
-      Sum x[Unroll];
-      UNROLL for (int u = 0; u < Unroll; ++u) {
+  static constexpr bool kPaired = Unroll % 2 == 0 && std::is_same_v<In, BFloat16> && std::is_same_v<In, Out>;
+
+  template <int Unroll>
+  static INLINE void load(const char* from, size_t lanes, Sum (&x)[Unroll]) {
+    UNROLL for (int u = 0; u < Unroll; ++u) {
+      if constexpr (kPaired<Unroll>) {
+        Words both;
+        memcpy(&both, from + u / 2 * sizeof both, sizeof both);
+        x[u] = In::every_other(both, u % 2);
+      } else {
         typename In::Stored stored{};
-        memcpy(&stored, o.in[k] + (at + u * kLanes) * kInBytes, lanes * kInBytes);
+        memcpy(&stored, from + u * sizeof stored, lanes * kInBytes);
         x[u] = __builtin_convertvector(In::widen(stored), Sum);
       }
-      if constexpr (kScales) {
+    }
+  }
+
+  template <class Stored, int N>
+  static INLINE void store(const Operands& o, size_t at, const Stored (&result)[N], size_t bytes_each) {
+    for (int k = -1; k < o.copy_count; ++k) {
+      char* to = (k < 0 ? o.out : o.copies[k]) + at * kOutBytes;
+      UNROLL for (int u = 0; u < N; ++u) {
+        Stored stored = result[u];
+        memcpy(to + u * sizeof stored, &stored, bytes_each);
+      }
+    }
+  }
+
+  // Fold `Unroll` vectors of `lanes` elements each, starting at element `at`. The usual case, a
+  // sum with no factor on its inputs, is compiled apart, since the branches cost as much as the work.
+  template <int Unroll, bool PlainSum>
+  static INLINE void block(const Recipe& r, const Operands& o, size_t at, size_t lanes) {
+    Sum total[Unroll];
+    if constexpr (PlainSum) load(o.in[0] + at * kInBytes, lanes, total);
+    for (int k = PlainSum; k < o.inputs; ++k) {
+      Sum x[Unroll];
+      load(o.in[k] + at * kInBytes, lanes, x);
+      if constexpr (kScales && !PlainSum) {
         if (o.weights || r.prescale != 1) {
           auto weight = Scalar(o.weights ? o.weights[k] * r.prescale : r.prescale);
           UNROLL for (int u = 0; u < Unroll; ++u) x[u] *= weight;
@@ -105,7 +139,7 @@ struct Fold {
       // Min and Max let a NaN through, as torch.minimum does.
       UNROLL for (int u = 0; u < Unroll; ++u) {
         if (k == 0) total[u] = x[u];
-        else if (r.op == Op::Sum) total[u] += x[u];
+        else if (PlainSum || r.op == Op::Sum) total[u] += x[u];
         else if (r.op == Op::Product) total[u] *= x[u];
         else if (r.op == Op::Min) total[u] = x[u] == x[u] ? (x[u] < total[u] ? x[u] : total[u]) : x[u];
         else total[u] = x[u] == x[u] ? (x[u] > total[u] ? x[u] : total[u]) : x[u];
@@ -115,24 +149,27 @@ struct Fold {
       if (r.divisor != 1) UNROLL for (int u = 0; u < Unroll; ++u) total[u] /= Scalar(r.divisor);
       if (r.postscale != 1) UNROLL for (int u = 0; u < Unroll; ++u) total[u] *= Scalar(r.postscale);
     }
-    typename Out::Stored result[Unroll];
-    UNROLL for (int u = 0; u < Unroll; ++u) {
-      result[u] = Out::narrow(__builtin_convertvector(total[u], typename Out::Wide));
-    }
-    for (int k = -1; k < o.copy_count; ++k) {
-      char* to = (k < 0 ? o.out : o.copies[k]) + at * kOutBytes;
+    if constexpr (kPaired<Unroll>) {
+      Words result[Unroll / 2];
+      UNROLL for (int u = 0; u < Unroll; u += 2) result[u / 2] = Out::interleave(total[u], total[u + 1]);
+      store(o, at, result, sizeof(Words));
+    } else {
+      typename Out::Stored result[Unroll];
       UNROLL for (int u = 0; u < Unroll; ++u) {
-        auto stored = result[u];
-        memcpy(to + u * kLanes * kOutBytes, &stored, lanes * kOutBytes);
+        result[u] = Out::narrow(__builtin_convertvector(total[u], typename Out::Wide));
       }
+      store(o, at, result, lanes * kOutBytes);
     }
   }
 
   // By value: the stores may alias anything, and would force both to be read again.
   static void run(const Recipe r, const Operands o, size_t count) {
     size_t at = 0;
-    for (; at + 4 * kLanes <= count; at += 4 * kLanes) block<4>(r, o, at, kLanes);
-    for (; at < count; at += kLanes) block<1>(r, o, at, count - at < kLanes ? count - at : kLanes);
+    if (r.op == Op::Sum && r.prescale == 1 && !o.weights) {
+      for (; at + 4 * kLanes <= count; at += 4 * kLanes) block<4, true>(r, o, at, kLanes);
+    }
+    for (; at + 4 * kLanes <= count; at += 4 * kLanes) block<4, false>(r, o, at, kLanes);
+    for (; at < count; at += kLanes) block<1, false>(r, o, at, count - at < kLanes ? count - at : kLanes);
   }
 };
 
