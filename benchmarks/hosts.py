@@ -1,7 +1,7 @@
 """Roundel beside Gloo on hosts made of network namespaces, joined by 1 Gbit/s links. Needs root.
 
 python -m benchmarks.hosts allreduce
-python -m benchmarks.hosts scaling --hosts 2 --ranks 4 --step 1.35 --record docs/scaling.json
+python -m benchmarks.hosts scaling --hosts 2 --ranks 4 --step 1.3 --record docs/scaling.json
 """
 
 import argparse
@@ -45,7 +45,8 @@ def time_allreduce(host):
 
 def allreduce(arguments):
     with Cluster(2, rate="1gbit") as cluster:
-        seconds, payloads = cluster.job([2, 2]).run(time_allreduce, cluster.hosts[0])[0]
+        job = cluster.job([2, 2])  # It holds the store, which must outlive the workers.
+        seconds, payloads = job.run(time_allreduce, cluster.hosts[0])[0]
     print_table(
         "16 MB on 2 hosts x 2 ranks",
         ["", "ms", "speed over Gloo's", "payloads that leave a host"],
@@ -172,7 +173,7 @@ def main():
     steps = commands.add_parser("scaling", help="ResNet-50's gradients, with pauses for compute")
     steps.add_argument("--hosts", type=int, default=2)
     steps.add_argument("--ranks", type=int, default=4, help="on each host")
-    steps.add_argument("--step", type=float, default=1.35, help="seconds of pauses in a step")
+    steps.add_argument("--step", type=float, default=1.3, help="seconds of pauses in a step")
     steps.add_argument("--turns", type=int, default=5)
     steps.add_argument("--only", default="", help="the strategies whose names have this in them")
     steps.add_argument("--record", type=Path, help="a JSON file to add the efficiencies to")

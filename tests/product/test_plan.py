@@ -1,6 +1,7 @@
 """`roundel plan`."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +24,18 @@ def test_a_slow_link_sets_the_step_and_one_rank_loses_nothing(capsys):
     slow = plan(capsys, link="10mbit")["hierarchical, float32"]
     assert slow["step_seconds"] == pytest.approx(100e6 * 8 / 10e6, rel=0.06)
     assert {row["efficiency"] for row in plan(capsys, hosts=1, ranks_per_host=1).values()} == {1}
+
+
+def test_predictions_are_near_the_recorded_measurements(capsys):
+    record = json.loads((Path(__file__).parents[2] / "docs/scaling.json").read_text())
+    assert len(record) >= 4
+    for layout, run in record.items():
+        hosts, ranks = layout.split("x")
+        rows = plan(
+            capsys, model_size="25.56M", step_time=run["step"], hosts=hosts, ranks_per_host=ranks
+        )
+        predicted = {name: row["efficiency"] for name, row in rows.items()}
+        assert predicted == pytest.approx(run["efficiency"], rel=0.15), layout
 
 
 def test_amounts_as_people_write_them(capsys):
