@@ -224,10 +224,9 @@ def test_the_check_on_plain_tensors(ranks):
     def work():
         rank = roundel.rank()
         same = [("a", torch.ones(3)), ("empty", torch.ones(0)), ("flag", torch.tensor(True))]
-        assert replicas.check_replicas(same, {"x": 1.0 if rank else 1, "f": lambda: 0})
-        with logged() as messages:
-            assert not replicas.check_replicas([("b", torch.tensor(rank))], strict=False)
-        return messages[0]
+        options = {"x": 1.0 if rank else 1, "f": lambda: 0}
+        assert replicas.find_difference(same, options, name="check") is None
+        return replicas.find_difference([("b", torch.tensor(rank))], {}, name="check")
 
     assert all('parameter "b"' in message for message in ranks(2).run(work))
 

@@ -1,6 +1,6 @@
 """The names that horovod.torch, horovod.tensorflow and horovod.mxnet have in common.
 
-`__all__` lists them. `resolve_op` and `is_homogeneous` are here too, for the adapters.
+`__all__` lists them. `is_homogeneous` is here too, though not every adapter has it.
 """
 
 import importlib.util
@@ -24,7 +24,7 @@ from roundel._collectives.lifecycle import (
     shutdown,
     size,
 )
-from roundel._collectives.ops import Op, ReduceOp
+from roundel._collectives.ops import ReduceOp
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._engine import launchers, rendezvous
 from roundel._tracing import start_timeline, stop_timeline
@@ -84,17 +84,6 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
         lifecycle.init(process_sets or ())
     else:
         lifecycle.start(lambda settings: rendezvous.meet_among(settings, comm), process_sets or ())
-
-
-def resolve_op(average: bool | None, op: Op | None) -> Op:
-    """The reduction that a call asks for, through `op` or through the older `average`."""
-    if average is None:
-        return Average if op is None else op
-    if op is not None:
-        raise ValueError(
-            f"Both average={average!r:.80} and op={op!r:.80} were given. Pass only op."
-        )
-    return Average if average else Sum
 
 
 def is_homogeneous() -> bool:

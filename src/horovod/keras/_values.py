@@ -8,7 +8,8 @@ import numpy as np
 
 from horovod._keras.backend import bridge
 from horovod._keras.gradients import compressed
-from horovod.common.basics import Average, Compression, resolve_op
+from horovod.common._arguments import resolve_op
+from horovod.common.basics import Average, Compression
 from roundel._collectives import start
 from roundel._collectives.ops import Op
 

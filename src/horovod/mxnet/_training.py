@@ -18,6 +18,7 @@ from roundel._collectives import sparse, start
 from roundel._collectives.compression import Cast, Compressor
 from roundel._collectives.handle import Handle
 from roundel._collectives.process_set import ProcessSet, global_process_set
+from roundel._log import log
 from roundel._training import replicas
 from roundel._training.options import Options, whole_number
 
@@ -36,12 +37,17 @@ class _Averager:
     def compare(self, named: Sequence[tuple[str, NDArray]]) -> None:
         due = [pair for pair in named if self._updates[pair[0]] % self.options.check_every == 0]
         self._updates.update(name for name, _ in named)
-        if due and not self._complained:
-            self._complained = not replicas.check_replicas(
-                [(name, _arrays.tensor_of("update", weight)) for name, weight in due],
-                process_set=self.options.process_set,
-                strict=False,
-            )
+        if not due or self._complained:
+            return
+        if difference := replicas.find_difference(
+            [(name, _arrays.tensor_of("update", weight)) for name, weight in due],
+            {},
+            name="replica check",
+            process_set=self.options.process_set,
+            broadcasts="broadcast_parameters()",
+        ):
+            self._complained = True
+            log.warning("%s", difference)
 
     def start(
         self, name: str, gradient: NDArray, result: torch.dtype | None = None

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from horovod.common import basics
+from horovod.common._arguments import resolve_op
 from horovod.mxnet import _arrays, _operator
 from horovod.mxnet._arrays import NDArray
 from roundel._collectives import objects, start
@@ -108,7 +109,7 @@ def allreduce(
     graph. Its gradient is the same reduction of every rank's output gradient, so all ranks must
     bind the same graphs in the same order, and run the same forward and backward passes.
     """
-    op = basics.resolve_op(average, op)
+    op = resolve_op(average, op)
     if isinstance(tensor, mx.sym.Symbol) or (
         mx.autograd.is_recording()
         and isinstance(tensor, mx.nd.NDArray)
@@ -130,7 +131,7 @@ def allreduce_(
     op: Op | None = None,
 ) -> NDArray:
     """`allreduce` in place, outside autograd."""
-    op = basics.resolve_op(average, op)
+    op = resolve_op(average, op)
     return _allreduce([tensor], True, op, name, prescale_factor, postscale_factor, process_set)[0]
 
 
@@ -145,7 +146,7 @@ def grouped_allreduce(
     op: Op | None = None,
 ) -> list[NDArray]:
     """`allreduce` of each array, as one operation outside autograd."""
-    op = basics.resolve_op(average, op)
+    op = resolve_op(average, op)
     return _allreduce(tensors, False, op, name, prescale_factor, postscale_factor, process_set)
 
 
@@ -160,7 +161,7 @@ def grouped_allreduce_(
     op: Op | None = None,
 ) -> list[NDArray]:
     """`grouped_allreduce` in place."""
-    op = basics.resolve_op(average, op)
+    op = resolve_op(average, op)
     return _allreduce(tensors, True, op, name, prescale_factor, postscale_factor, process_set)
 
 

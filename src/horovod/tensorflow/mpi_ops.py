@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from horovod._keras.gradients import compressed, label
+from horovod.common._arguments import resolve_op
 from horovod.common.basics import (
     Average,
     ProcessSet,
@@ -18,7 +19,6 @@ from horovod.common.basics import (
     local_rank,
     local_size,
     rank,
-    resolve_op,
 )
 from horovod.tensorflow import _collectives
 from horovod.tensorflow._bridge import TensorFlowBridge

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from horovod.common.basics import Average, resolve_op
+from horovod.common._arguments import resolve_op
+from horovod.common.basics import Average
 from horovod.torch import _gradients
 from horovod.torch._handles import number
 from roundel._collectives import sparse, start

@@ -53,7 +53,7 @@ def versions() -> Iterator[Finding]:
         yield Finding(
             "warning",
             f"Horovod {version} is installed too, and both provide the package `horovod`.",
-            "Run `pip uninstall horovod`, then install Roundel again.",
+            "Run `pip uninstall horovod roundel`, then install Roundel again.",
         )
 
 

@@ -11,8 +11,7 @@ from torch import Tensor
 from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._engine.request import hash64
-from roundel._errors import MismatchError, by_rank
-from roundel._log import log
+from roundel._errors import by_rank
 from roundel._transport.chain import as_bytes
 
 _COLUMNS = 509  # A prime, so that exchanging two rows of a weight matrix changes the sums.
@@ -69,6 +68,7 @@ def find_difference(
     *,
     name: str,
     process_set: ProcessSet = global_process_set,
+    broadcasts: str = "broadcast_parameters() and broadcast_optimizer_state()",
 ) -> str | None:
     """A message about what differs, the same on every rank, or None. Joined ranks are skipped.
 
@@ -100,27 +100,7 @@ def find_difference(
         return (
             f'Replicas differ in the parameter "{keys[0]}"{others}.\n'
             f"{by_rank(gather_objects(summary, name, process_set, skip_joined=True))}\n"
-            "Call broadcast_parameters() and broadcast_optimizer_state() after building or "
-            "loading the model, and make every change to the weights on all ranks."
+            f"Call {broadcasts} after building or loading the model, and make every change to "
+            "the weights on all ranks."
         )
     return None
-
-
-def check_replicas(
-    tensors: Named,
-    options: Mapping[str, Any] | None = None,
-    *,
-    name: str = "replica check",
-    process_set: ProcessSet = global_process_set,
-    strict: bool = True,
-) -> bool:
-    """Whether all ranks hold the same tensors and options. Every rank that is active must call it.
-
-    A difference is a MismatchError on every rank, or without `strict` a warning in the log.
-    """
-    difference = find_difference(tensors, options or {}, name=name, process_set=process_set)
-    if difference and strict:
-        raise MismatchError(difference)
-    if difference:
-        log.warning("%s", difference)
-    return difference is None
