@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -73,6 +74,24 @@ def test_only_what_lies_between_start_and_stop_is_recorded(ranks, tmp_path):
     ranks(2).run(work)
     events = json.loads((tmp_path / "trace.json").read_text())
     assert {e["name"] for e in events if e["name"].startswith("barrier")} == {"barrier.during"}
+
+
+def test_the_last_operation_of_a_rank_that_ends_it_late_is_recorded(ranks, tmp_path):
+    def work():
+        executor = roundel.global_process_set._engine.executor
+
+        def run_and_linger(batch, run=executor.run):
+            run(batch)
+            time.sleep(0.1 * roundel.rank())
+
+        roundel.start_timeline(tmp_path / "trace.json")
+        with mock.patch.object(executor, "run", run_and_linger):
+            roundel.allreduce(torch.ones(3))
+        roundel.stop_timeline()
+
+    ranks(2).run(work)
+    events = json.loads((tmp_path / "trace.json").read_text())
+    assert {e["pid"] for e in events if e["name"] == "ALLREDUCE"} == {0, 1}
 
 
 def test_the_trace_is_whole_after_every_rank_is_killed(fresh_ranks, tmp_path):

@@ -11,20 +11,34 @@ from roundel._engine.tracer import Tracer
 from roundel._log import log
 
 _LAST_WORDS = 2.0  # How long rank 0 waits for the others' last events.
+_LAST_ROUND = 0.5  # How long another rank waits for its own.
 _EVENTS_PER_MESSAGE = 200
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.002)
 
 
 class Timeline:
     """`hear` and `flush` run on the watchdog's thread. `near`: rank 0 has the same clock."""
 
     def __init__(
-        self, rank: int, mesh: Mesh, tracer: Tracer, near: bool, gone: Callable[[], Collection[int]]
+        self,
+        rank: int,
+        mesh: Mesh,
+        tracer: Tracer,
+        near: bool,
+        gone: Callable[[], Collection[int]],
+        rounds_played: Callable[[], dict[int, int]],
     ) -> None:
         self._rank = rank
         self._mesh = mesh
         self._tracer = tracer
         self._near = near
         self._gone = gone
+        self._rounds_played = rounds_played
         self._file: TraceFile | None = None
         self._lock = threading.RLock()
         self._finished: set[int] = set()
@@ -47,12 +61,9 @@ class Timeline:
         if not self._file:
             return
         self._finished = set()
-        self._mesh.send({"timeline": "stop"})
-        deadline = time.monotonic() + _LAST_WORDS
-        while time.monotonic() < deadline and self._mesh.sockets.keys() - self._finished - set(
-            self._gone()
-        ):
-            time.sleep(0.002)
+        self._mesh.send({"timeline": "stop", "after": list(self._tracer.last_rounds.items())})
+        peers = self._mesh.sockets.keys()
+        _wait(lambda: not peers - self._finished - set(self._gone()), _LAST_WORDS)
         with self._lock:
             if self._file:
                 self._file.close()
@@ -89,7 +100,10 @@ class Timeline:
             case "start":
                 self._tracer.record(True, message["mark_cycles"])
                 self._ask_the_time()
-            case "stop":
+            case "stop":  # This rank may still be in the round that rank 0 ended on.
+                last = dict(message.get("after", ())) if self._tracer.recording else {}
+                played = self._rounds_played
+                _wait(lambda: all(n > last.get(g, -1) for g, n in played().items()), _LAST_ROUND)
                 self.stop()
                 self._mesh.send({"timeline": "finished"}, [0])
             case "finished":

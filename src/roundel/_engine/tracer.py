@@ -27,6 +27,7 @@ class Tracer:
         self._nvtx = attached and not settings.disable_nvtx_ranges
         self.watched = self._nvtx
         self.recording = False
+        self.last_rounds: dict[int, int] = {}  # By group, the last in which it recorded a run.
         self._rank = rank
         self._mark_cycles = False
         self._events: deque[Event] = deque()
@@ -86,6 +87,7 @@ class Tracer:
             yield
         if self.recording:
             with self._lock:
+                self.last_rounds = self.last_rounds | {group: round_}
                 self._note_run(batch, f"{group}/{round_}", began, time.time())
 
     def forget(self, requests: list[Request]) -> None:

@@ -59,7 +59,7 @@ class Watchdog:
         self._verdicts: dict[int | None, Fault] = {}  # For one group, or under None for all.
         self.tracer = Tracer(rank, settings)
         near = 0 in roster.neighbours(rank)
-        self.timeline = Timeline(rank, mesh, self.tracer, near, lambda: self.losses)
+        self.timeline = Timeline(rank, mesh, self.tracer, near, lambda: self.losses, self._rounds)
         if settings.timeline and settings.timeline != "DYNAMIC":
             resume = meeting.continues or was_begun(settings.timeline)
             try:
@@ -235,6 +235,9 @@ class Watchdog:
             set(group.ranks) - {self._rank},
         )
 
+    def _rounds(self) -> dict[int, int]:
+        return {number: engine.rounds_played for number, engine in self.engines.items()}
+
     def stop(self, how: str | None) -> None:
         """Say goodbye, with `how` this rank ends if it is not a plain shutdown."""
         self.timeline.stop()
@@ -249,8 +252,7 @@ class Watchdog:
             # If this rank leaves because another died, its peers should blame that one.
             if loss.rounds is None and loss.fault:
                 self._mesh.send({"lost": [rank], "fault": loss.fault})
-        rounds = {number: engine.rounds_played for number, engine in self.engines.items()}
-        self._mesh.send({"goodbye": rounds, "how": how, "after": len(self.losses)})
+        self._mesh.send({"goodbye": self._rounds(), "how": how, "after": len(self.losses)})
         for _ in self._mesh.receive(0):  # Unread data would turn the close into a reset.
             pass
         self._mesh.close()
