@@ -1,5 +1,6 @@
 """Memory, sockets, and what happens without shared memory or the core."""
 
+import ctypes
 import errno
 import gc
 import logging
@@ -12,10 +13,10 @@ import pytest
 import torch
 
 import roundel
+from roundel import _memfd
 from roundel._collectives import shortcut
 from roundel._kernels import native
 from roundel._settings import Settings
-from roundel._transport import segment
 
 
 def too_small():
@@ -25,9 +26,11 @@ def too_small():
 
 def no_memfd():
     def refuse(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+        ctypes.set_errno(errno.EPERM)
+        return -1
 
-    segment.create = refuse
+    _memfd._call = refuse
+    vars(os).pop("memfd_create", None)
 
 
 def hidden_processes():
@@ -43,7 +46,7 @@ def no_core():
     ("damage", "victim", "words"),
     [
         (too_small, 0, "cannot reserve 1,576,960 bytes"),
-        (no_memfd, 0, "not implemented"),
+        (no_memfd, 0, "memfd_create: Operation not permitted"),
         (hidden_processes, 2, "cannot see each other's processes"),
         (no_core, 1, "not built"),
     ],
@@ -68,8 +71,20 @@ def test_gloo_serves_with_one_log_line(fresh_ranks, damage, victim, words):
     assert others == [[], []]
 
 
+def test_a_python_without_memfd_create_has_shared_memory(fresh_ranks):
+    """conda's builds are such."""
+
+    def work():
+        vars(os).pop("memfd_create", None)
+        roundel.init()
+        total = roundel.allreduce(torch.tensor(roundel.rank() + 1), op=roundel.Sum).item()
+        return total, roundel.global_process_set._engine.segment is not None
+
+    assert fresh_ranks(2, init=False).run(work) == [(3, True)] * 2
+
+
 def test_a_segment_that_is_too_short_is_refused_and_not_mapped():
-    fd = os.memfd_create("short")
+    fd = _memfd.create("short")
     os.ftruncate(fd, 100)
     with pytest.raises(OSError, match="bytes needed"):
         native.core.Segment(fd, 0, 2, 64, False)

@@ -3,6 +3,7 @@
 It imports no PyTorch, so it can run with the sanitizers' runtime preloaded.
 """
 
+import ctypes
 import importlib.util
 import os
 import random
@@ -117,7 +118,7 @@ def main(path):
         assert core.use_isa(isa)
         casts_and_averages(core)
         for size, slot in [(1, 64), (2, 4096), (3, 1024), (5, 65536)]:
-            fd = os.memfd_create("exercise")
+            fd = ctypes.CDLL(None).memfd_create(b"exercise", 0)
             os.ftruncate(fd, core.segment_bytes(size, slot))
             segments = [core.Segment(fd, rank, size, slot, True) for rank in range(size)]
             with ThreadPoolExecutor(size) as pool:

@@ -9,6 +9,7 @@ from typing import Literal
 
 import psutil
 
+from roundel import _memfd
 from roundel._engine import addresses, slurm
 from roundel._errors import StartupError
 from roundel._log import log
@@ -175,7 +176,8 @@ def claim(settings: Settings) -> Launch | None:
         return None
     for key in list(_marks):
         os.close(_marks.pop(key))
-    _marks.update({(pid, launch.mark()): os.memfd_create(launch.mark()) for launch in free})
+    for launch in free:
+        _marks[pid, launch.mark()] = _memfd.create_or_temporary(launch.mark())
     os.environ[_TAKEN] = " ".join([str(pid), *(launch.mark() for launch in launches)])
     return free[0]
 

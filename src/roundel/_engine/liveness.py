@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from roundel import _memfd
 from roundel._engine.mesh import Mesh
 from roundel._kernels import native
 
@@ -53,7 +54,7 @@ _stack_files: dict[int, int] = {}
 def _stack_file(number: int) -> int:
     """The file to which signal `number` dumps this process's stacks."""
     if (pid := os.getpid()) not in _stack_files:
-        _stack_files[pid] = os.memfd_create("stacks")
+        _stack_files[pid] = _memfd.create_or_temporary("stacks")
         faulthandler.register(number, _stack_files[pid], all_threads=True)
     return _stack_files[pid]
 

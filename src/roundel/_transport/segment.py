@@ -8,6 +8,7 @@ import os
 import secrets
 from typing import TypedDict
 
+from roundel import _memfd
 from roundel._kernels import native
 
 MAX_RANKS = 1024
@@ -29,7 +30,7 @@ def create(ranks: int, slot_bytes: int) -> tuple[int, Address]:
         raise OSError(f"a host may hold {MAX_RANKS} ranks at most")
     name = f"roundel-{secrets.token_hex(8)}"
     needed = native.core.segment_bytes(ranks, slot_bytes)
-    fd = os.memfd_create(name)
+    fd = _memfd.create(name)
     try:
         os.posix_fallocate(fd, 0, needed)
     except OSError as error:
