@@ -63,8 +63,12 @@ def test_the_timeline_outlives_rank_0(tmp_path):
         time.sleep(1)  # Events are written four times a second.
         kill()
 
+    def work():
+        train(lambda _: True, at(3, [0], late_kill))
+        roundel.shutdown()  # As an exit would. These workers are killed when they return.
+
     settings = {"timeline": tmp_path / "trace.json"}
-    run_elastic(lambda: train(lambda _: True, at(3, [0], late_kill)), 2, settings=settings)
+    run_elastic(work, 2, settings=settings)
     names = [event["name"] for event in json.loads(settings["timeline"].read_text())]
     assert names.count("allreduce.elastic sync") == 4  # On two ranks, in two generations.
 
