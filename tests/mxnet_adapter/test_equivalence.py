@@ -12,6 +12,7 @@ import roundel
 from tests.mxnet_adapter import problem, servers
 from tests.mxnet_adapter.problem import BATCH, DECAY, DEVICES, KEYS, LR, MOMENTUM, STEPS, WORKERS
 from tests.mxnet_adapter.support import PYTHON, environment, hvd, mx
+from tests.support.hosts import require
 
 pytestmark = pytest.mark.parametrize("dtype", problem.DTYPES)
 TOLERANCE = {"float32": 1e-6, "float16": 2e-3}  # Two steps of a float16 between 1 and 2.
@@ -110,7 +111,7 @@ def test_our_store_registered_with_mxnet(mxnet_ranks, dtype):
 def from_the_parameter_server(tmp_path_factory):
     probe = subprocess.run([*servers.UNSHARE, "true"], capture_output=True, text=True)
     if probe.returncode:
-        pytest.skip(f"MXNet's servers need a network namespace: {probe.stderr.strip()}")
+        require(f"MXNet's servers need a network namespace: {probe.stderr.strip()}")
     folder = tmp_path_factory.mktemp("workers")
     worker = shlex.join(map(str, [PYTHON, problem.__file__, folder]))
     command = ["sh", "-c", f"{worker} & " * WORKERS + "wait"]
