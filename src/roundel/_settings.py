@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 LOG_LEVELS = {"trace": 5, "debug": 10, "info": 20, "warning": 30, "error": 40, "fatal": 50}
-_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 _OLDER_NAMES = {"peer_timeout": ["HOROVOD_GLOO_TIMEOUT_SECONDS"]}
@@ -84,8 +84,8 @@ class Settings:
 def _parse(item: "dataclasses.Field[Any]", variable: str, text: str) -> Any:
     kind: Any = (typing.get_args(item.type) or (item.type,))[0]
     if kind is bool:
-        if text.lower() in _SWITCH:
-            return _SWITCH[text.lower()]
+        if text.lower() in SWITCH_WORDS:
+            return SWITCH_WORDS[text.lower()]
         wanted = "0 or 1"
     elif choices := item.metadata.get("choices"):
         if text.lower() in choices:

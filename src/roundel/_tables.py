@@ -8,9 +8,13 @@ from rich.table import Table
 from rich.text import Text
 
 
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def _plain(value: object) -> Text:
     """Users' text stays text: no markup, and no control characters."""
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value)))
+    return Text(printable(str(value)))
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -12,7 +12,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from horovod.ray._coordinator import Coordinator
 from horovod.ray.ray_logger import _Mailbox
 from horovod.ray.utils import detect_nics, nics_to_env_var
-from horovod.ray.worker import Rank, describe
+from horovod.ray.worker import Rank
+from roundel._engine.liveness import describe_error
 from roundel._errors import PeerLostError
 
 __all__ = ["Coordinator", "ElasticRayExecutor", "RayExecutor"]
@@ -247,7 +248,7 @@ class RayExecutor:
                 try:
                     results[rank_of[reference]] = ray.get(reference)
                 except ray.exceptions.RayError as error:
-                    how = describe(getattr(error, "cause", None) or error)
+                    how = describe_error(getattr(error, "cause", None) or error)
                     self._coordinator._report_ended(rank_of[reference], how)
                     # A rank that has only lost its peer may be heard before that peer is.
                     echo = PeerLostError.__name__ in how

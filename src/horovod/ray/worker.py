@@ -9,6 +9,7 @@ import ray
 
 from horovod.ray import ray_logger
 from roundel._collectives import lifecycle
+from roundel._engine.liveness import describe_error
 
 __all__ = ["BaseHorovodWorker"]
 
@@ -66,12 +67,7 @@ class Rank(BaseHorovodWorker):
             return func(self)
         except BaseException as error:
             # An actor outlives its error, and the other ranks would wait for it for ever.
-            lifecycle.leave(describe(error))
+            lifecycle.leave(describe_error(error))
             raise
         finally:
             ray_logger._mailbox = None
-
-
-def describe(error: BaseException) -> str:
-    """Words to follow "rank 3"."""
-    return f"raised {type(error).__name__}: {str(error).partition(chr(10))[0]:.300}"

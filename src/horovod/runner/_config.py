@@ -9,11 +9,9 @@ import yaml
 
 from roundel._launch.hosts import read_text
 from roundel._launch.options import UsageError
+from roundel._settings import SWITCH_WORDS
 
 MAX_CHARACTERS = 2**16
-_SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
 
 
 def read(
@@ -80,9 +78,9 @@ def _convert(key: str, node: yaml.Node, kind: Callable[[str], Any]) -> Any:
         raise _problem(node, f"{key} must be a single value")
     text = node.value.strip()
     if kind is bool:
-        if text.lower() not in _SWITCH:
+        if text.lower() not in SWITCH_WORDS:
             raise _problem(node, f"{key} must be true or false, not {text[:40]!r}")
-        return _SWITCH[text.lower()]
+        return SWITCH_WORDS[text.lower()]
     try:
         return kind(text)
     except argparse.ArgumentTypeError as error:

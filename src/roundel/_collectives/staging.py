@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from roundel._kernels import native
+from roundel._kernels.fold import FLOAT_TYPES
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _NUMPY = (np.ndarray, np.generic)
-_FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 
 
 def as_tensor(value: Any, what: str) -> Tensor:
@@ -73,7 +73,7 @@ def plain_floats(tensors: Sequence[Tensor]) -> bool:
     """Whether all are ordinary real floats, with memory that holds their values as they are."""
     return (
         set(map(type, tensors)) == {Tensor}
-        and _FLOATS.issuperset(map(attrgetter("dtype"), tensors))
+        and FLOAT_TYPES.issuperset(map(attrgetter("dtype"), tensors))
         and not any(map(Tensor.is_neg, tensors))
         and all(map(Tensor.data_ptr, tensors))
     )

@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._transport.chain import even_counts
+from roundel._transport.chain import span_of
 
 
 class ShardSampler(Sampler[int]):
@@ -63,9 +63,7 @@ class ShardSampler(Sampler[int]):
     def _share(self) -> range:
         """Worked out at each use, since an elastic job changes size."""
         engine = self._process_set._require("ShardSampler")
-        counts = even_counts(len(self._dataset), engine.size)
-        first = sum(counts[: engine.position])
-        return range(first, first + counts[engine.position])
+        return span_of(len(self._dataset), engine.position, engine.size)
 
 
 def _random(*seeds: int) -> np.random.RandomState:

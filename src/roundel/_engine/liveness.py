@@ -83,6 +83,11 @@ def uncaught_error() -> str | None:
     """At exit, words to follow "rank 3" for the exception that ended the program, if one did."""
     if (error := getattr(sys, "last_value", None)) is None or hasattr(sys, "ps1"):
         return None
+    return describe_error(error)
+
+
+def describe_error(error: BaseException) -> str:
+    """Words to follow "rank 3"."""
     first_line = str(error).partition("\n")[0]
     return f"raised {type(error).__name__}: {first_line:.300}".removesuffix(": ")
 

@@ -3,13 +3,12 @@
 import atexit
 import functools
 import socket
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 
-from roundel._engine import addresses, stores
+from roundel._engine import addresses, liveness, stores
 from roundel._engine.launchers import Launch
 from roundel._errors import StartupError
 from roundel._settings import Settings
@@ -53,7 +52,7 @@ def _abort_after_a_traceback() -> None:
     """MPI_Finalize waits for every rank, so one that has raised would never exit."""
 
     def check() -> None:
-        if getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1"):
+        if liveness.uncaught_error():
             from mpi4py import run
 
             run.set_abort_status(1)

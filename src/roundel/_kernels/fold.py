@@ -11,6 +11,7 @@ from torch import Tensor
 from roundel._kernels import native
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+FLOAT_TYPES = frozenset((*HALF_TYPES, torch.float32, torch.float64))
 
 
 class Reduction(NamedTuple):

@@ -13,13 +13,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from roundel._kernels.fold import HALF_TYPES, Reduction, fold_in_torch
+from roundel._kernels.fold import FLOAT_TYPES, Reduction, fold_in_torch
 
 ALIGNMENT = 16
 """Tensors start at multiples of this many elements, so that a kernel can use its widest loads."""
 
 COPY = Reduction()
-_FLOATS = frozenset((*HALF_TYPES, torch.float32, torch.float64))
 
 
 def aligned(count: int) -> int:
@@ -138,7 +137,8 @@ class Packer:
 
 def has_kernel(listed: torch.dtype, flat: torch.dtype, copying: bool) -> bool:
     """Whether Triton takes the case: any arithmetic on real floats, or a copy of bytes."""
-    return (listed in _FLOATS and flat in _FLOATS) or (copying and listed == flat == torch.uint8)
+    floats = listed in FLOAT_TYPES and flat in FLOAT_TYPES
+    return floats or (copying and listed == flat == torch.uint8)
 
 
 @functools.cache

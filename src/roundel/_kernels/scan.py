@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from operator import attrgetter
 
-import torch
 from torch import Tensor
 
 from roundel._kernels import native
+from roundel._kernels.fold import FLOAT_TYPES
 
-_NATIVE = {
-    (Tensor, True, dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-}
+_NATIVE = {(Tensor, True, dtype) for dtype in FLOAT_TYPES}
 _kind = attrgetter("__class__", "is_cpu", "dtype")
 
 

@@ -22,6 +22,13 @@ def even_counts(total: int, parts: int) -> list[int]:
     return [share + 1] * extra + [share] * (parts - extra)
 
 
+def span_of(length: int, position: int, size: int) -> range:
+    """The indices that one of `size` ranks gets. The first ranks get one more than the rest."""
+    counts = even_counts(length, size)
+    begin = sum(counts[:position])
+    return range(begin, begin + counts[position])
+
+
 class Chain:
     """With `raw`, the elements are bytes and the tensors may differ in dtype."""
 

@@ -6,6 +6,8 @@ import json
 from collections import Counter
 from typing import Any
 
+from roundel._tables import printable
+
 _FORMAT = 1
 
 
@@ -46,6 +48,5 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _say(status: str, text: str) -> None:
     for line in text.splitlines():
-        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
-        print(f"  {status:<8}{shown}", flush=True)
+        print(f"  {status:<8}{printable(line)}", flush=True)
         status = ""

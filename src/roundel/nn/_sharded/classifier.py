@@ -13,9 +13,10 @@ from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._errors import by_rank
 from roundel._kernels import softmax
+from roundel._transport.chain import even_counts
 from roundel.nn._sharded import exchange, seeded
 from roundel.nn._sharded.layer import ShardedLayer
-from roundel.nn._sharded.layout import Spread, span_of
+from roundel.nn._sharded.layout import Spread
 from roundel.nn._sharded.loss import CrossEntropy, Logits, Margin, Task
 
 
@@ -149,7 +150,7 @@ class ShardedClassifier(ShardedLayer):
         features = self._directions(features.reshape(-1, self.in_features)).to(dtype)
         features, rows = exchange.gather(features, layout.shards, f"{name} features")
         logits = Logits(features, self.weight, self.bias, margin.scale if margin else None)
-        held = [len(span_of(self.num_classes, p, layout.size)) for p in range(layout.size)]
+        held = even_counts(self.num_classes, layout.size)
         offered = min(k, max(held))
         merged = []
         for part in self._best(logits, offered):

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from roundel._collectives import start
 from roundel._training.locality import Locality, set_locality
+from roundel._transport.chain import span_of
 from roundel.nn._sharded import clipping, seeded
-from roundel.nn._sharded.layout import Layout, Spread, span_of
+from roundel.nn._sharded.layout import Layout, Spread
 
 
 class Cut(NamedTuple):

@@ -10,7 +10,7 @@ from roundel._collectives.objects import allgather_object
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._engine.job import Job
 from roundel._errors import RoundelError, by_rank
-from roundel._transport.chain import even_counts
+from roundel._transport.chain import span_of
 
 Spread = ProcessSet | Literal["host"]
 
@@ -22,13 +22,6 @@ def _token(job: Job) -> str:
     if job not in _tokens:
         _tokens[job] = "" if job.size == 1 else uuid.uuid4().hex
     return _tokens[job]
-
-
-def span_of(length: int, position: int, size: int) -> range:
-    """The indices that one of `size` ranks gets. The first ranks get one more than the rest."""
-    counts = even_counts(length, size)
-    begin = sum(counts[:position])
-    return range(begin, begin + counts[position])
 
 
 @dataclass(frozen=True)
