@@ -30,6 +30,7 @@ class Block(NamedTuple):
     bias: Tensor | None
     targets: Tensor
     first: int
+    scratch: Tensor | None = None  # Flat and wide. The logits go there, if it is given.
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -68,7 +69,10 @@ def product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
 
 def logits(block: Block) -> Tensor:
     features, weight = block.features, block.weight
-    out = features.new_empty(len(features), len(weight), dtype=wide(features.dtype))
+    if block.scratch is None:
+        out = features.new_empty(len(features), len(weight), dtype=wide(features.dtype))
+    else:
+        out = block.scratch[: len(features) * len(weight)].view(len(features), len(weight))
     product(features, weight.T, out)
     if block.gain is not None:
         out *= block.gain

@@ -80,11 +80,16 @@ class Logits:
             self.gain = scale / norms
 
     def blocks(self, step: int, targets: Tensor) -> Iterator[tuple[slice, softmax.Block]]:
+        """On the CPU, a block's logits last only until the next block's are computed."""
+        scratch = None
+        if self.features.is_cpu:  # A new buffer for each block would fragment malloc's heap.
+            length = len(self.features) * min(step, len(self.weight))
+            scratch = self.features.new_empty(length, dtype=self.wide)
         for first in range(0, len(self.weight) if len(self.features) else 0, step):
             span = slice(first, first + step)
             weight = self.weight[span].to(self.features.dtype)
             gain, bias = (None if x is None else x[span] for x in (self.gain, self.bias))
-            yield span, softmax.Block(self.features, weight, gain, bias, targets, first)
+            yield span, softmax.Block(self.features, weight, gain, bias, targets, first, scratch)
 
     def at(self, targets: Tensor) -> Tensor:
         """One logit for each row, which means nothing where the target is -1."""
