@@ -1,5 +1,7 @@
 """The Triton kernels against their twins, and the head on a GPU against float64."""
 
+import importlib
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ import roundel
 from roundel import checkpoint
 from roundel._kernels import softmax
 from roundel.nn import ShardedClassifier
+from tests.gpu.sanitizer import needs_the_sanitizer, sanitize
 from tests.sharded.reference import (
     Net,
     assert_close,
@@ -57,15 +60,18 @@ def compare(linear, features, labels, tolerance, outer=1.0, **options):
         (torch.float32, {"cosface": 0.35}, 1e-4),
     ],
 )
-def test_against_float64(alone, monkeypatch, dtype, options, tolerance):
+@pytest.mark.parametrize("width", [WIDTH, 520])  # Held in registers, and not.
+def test_against_float64(alone, monkeypatch, dtype, options, tolerance, width):
     options = dict(options)
-    arguments = problem(dtype, options.pop("bias", False))
+    arguments = problem(dtype, options.pop("bias", False), width=width)
     compare(*arguments, tolerance, **options)
     monkeypatch.setattr(softmax.kernels_for(arguments[1]), "block_classes", lambda _: 1024)
     compare(*arguments, tolerance, **options)
 
 
-@pytest.mark.parametrize(("rows", "classes", "width"), [(1, 101, WIDTH), (9, 517, 13)])
+@pytest.mark.parametrize(
+    ("rows", "classes", "width"), [(1, 101, WIDTH), (9, 517, 13), (65, 131, 8), (4099, 70_001, 512)]
+)
 def test_odd_sizes(alone, rows, classes, width):
     compare(*problem(torch.bfloat16, False, rows, classes, width), 6e-3)
 
@@ -88,14 +94,22 @@ def test_autocast_keeps_float32_gradients(alone):
         compare(linear.float(), features, labels, 4e-3)
 
 
-def test_kernels_equal_their_twins():
-    from roundel._kernels import softmax_triton
+@pytest.mark.parametrize("name", ["softmax_triton", "softmax_resident"])
+def test_kernels_equal_their_twins(name):
+    check_against_the_twins(name)
 
-    linear, features, labels = problem(torch.bfloat16)
-    gain, terms = torch.rand(CLASSES, device="cuda"), torch.rand(4, ROWS, device="cuda")
-    block = softmax.Block(features.detach(), linear.weight.detach(), gain, None, labels, 100)
+
+@needs_the_sanitizer
+def test_the_kernels_are_clean_under_the_sanitizer():
+    sanitize(__name__)
+
+
+def check_against_the_twins(name, classes=CLASSES):
+    linear, features, labels = problem(torch.bfloat16, classes=classes)
+    (gain, bias), terms = torch.rand(2, classes, device="cuda"), torch.rand(4, ROWS, device="cuda")
+    block = softmax.Block(features.detach(), linear.weight.detach(), gain, bias, labels, 100)
     results = []
-    for kernels in (softmax_triton, softmax):
+    for kernels in (importlib.import_module(f"roundel._kernels.{name}"), softmax):
         peak, mass, _ = kernels.summarize(block, False).unbind(1)
         slopes = kernels.differentiate(block, terms)
         kernels.project(
@@ -145,3 +159,8 @@ def test_two_ranks_train_as_one_process(ranks):
         assert_close(head.weight.grad, weight.grad[head.shard], 4e-3)
 
     ranks(2).run(work)
+
+
+if __name__ == "__main__":
+    check_against_the_twins("softmax_triton", 1001)
+    check_against_the_twins("softmax_resident", 1001)

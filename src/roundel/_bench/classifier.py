@@ -20,6 +20,9 @@ from roundel.nn._sharded import ShardedClassifier
 
 Step = Callable[[], object]
 Row = dict[str, Any]
+# Steps in a turn. A GPU that has rested runs above its sustained clock for a while, so without the
+# untimed ones a contender would gain from following a light one.
+_SETTLING, _TIMED = 4, 6
 
 
 def register(benchmarks: Any) -> None:
@@ -129,13 +132,14 @@ def measure_gpu(batch: int, classes: int, width: int, turns: int) -> list[Row]:
     times: dict[str, list[float]] = {name: [] for name in names}
     for index in range(turns):
         for name in names[index % len(names) :] + names[: index % len(names)]:
-            times[name].append(turn(name, 3))
+            turn(name, _SETTLING)
+            times[name].append(turn(name, _TIMED))
     return [{"name": n, "seconds": statistics.median(times[n]), "bytes": peaks[n]} for n in names]
 
 
 def largest(name: str, batch: int, classes: int, width: int) -> int:
     """The most classes, within 2%, on which SGD with momentum takes two steps in bfloat16."""
-    dense = torch.compile(_dense, dynamic=True) if name == "torch.compile" else _dense
+    dense = torch.compile(_dense) if name == "torch.compile" else _dense
 
     def train(count: int) -> None:
         weight = _weight(count, width, device="cuda", dtype=torch.bfloat16)
@@ -149,6 +153,7 @@ def largest(name: str, batch: int, classes: int, width: int) -> int:
     fits, fails = classes, torch.cuda.mem_get_info()[1] // (3 * 2 * width)
     while fails > 1.02 * fits:
         count = round((fits * fails) ** 0.5) // 64 * 64
+        torch.compiler.reset()  # After a few sizes it would give up, and run the eager loss.
         gc.collect()
         torch.cuda.empty_cache()
         try:

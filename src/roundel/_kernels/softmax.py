@@ -16,6 +16,9 @@ from torch import Tensor
 
 _CPU_BLOCK_BYTES = 4 << 20  # Stays in cache between the product and the passes over it.
 _GPU_BLOCK_BYTES = 512 << 20
+_RESIDENT_WIDTH = 512  # The most features in a row that registers hold.
+# Gluon is experimental and may change, so it is used only in releases that were tried.
+_GLUON_RELEASES = ("3.6.", "3.7.", "3.8.")
 
 
 class Block(NamedTuple):
@@ -38,24 +41,21 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def kernels_for(features: Tensor) -> ModuleType:
-    """This module, or its Triton twin where that can take the operands."""
-    if (
-        features.is_cuda
-        and features.element_size() == 2
-        and features.shape[1] % 8 == 0  # The copy engine needs rows that start on 16 bytes.
-        and _has_triton_and_hopper(features.device)
-    ):
-        return importlib.import_module("roundel._kernels.softmax_triton")
+    """This module, or the quickest of its Triton twins that can take the operands."""
+    width = features.shape[1]
+    # The copy engine needs rows that start on 16 bytes.
+    if features.is_cuda and features.element_size() == 2 and width % 8 == 0:
+        return _kernels_on(features.device, width <= _RESIDENT_WIDTH)
     return sys.modules[__name__]
 
 
 @functools.cache
-def _has_triton_and_hopper(device: torch.device) -> bool:
-    return (
-        torch.version.hip is None
-        and torch.cuda.get_device_capability(device)[0] == 9
-        and importlib.util.find_spec("triton") is not None
-    )
+def _kernels_on(device: torch.device, narrow: bool) -> ModuleType:
+    hopper = torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
+    if not hopper or importlib.util.find_spec("triton") is None:
+        return sys.modules[__name__]
+    resident = narrow and importlib.import_module("triton").__version__.startswith(_GLUON_RELEASES)
+    return importlib.import_module(f"{__name__}_{'resident' if resident else 'triton'}")
 
 
 def product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:

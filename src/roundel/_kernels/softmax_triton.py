@@ -56,6 +56,26 @@ def _per_class(values, columns, classes):
     return tl.load(values + columns, columns < classes, 0.0)[None, :]
 
 
+@triton.jit
+def absorb(z, peak, mass):
+    higher = tl.maximum(peak, tl.max(z, 1))
+    mass *= tl.exp2((peak - higher) * _LOG2_E)
+    return higher, mass + tl.sum(tl.exp2((z - higher[:, None]) * _LOG2_E), 1)
+
+
+@triton.jit
+def store_summary(out, rows, batch, peak, mass, total):
+    out += tl.program_id(1) * 3 * batch + rows
+    tl.store(out, peak, rows < batch)
+    tl.store(out + batch, mass, rows < batch)
+    tl.store(out + 2 * batch, total, rows < batch)
+
+
+@triton.jit
+def slopes_of(z, peak, share, floor):
+    return tl.exp2((z - peak[:, None]) * _LOG2_E) * share[:, None] - floor[:, None]
+
+
 @triton.jit(do_not_specialize=["batch", "classes", "run", "first"])
 def _summarize(
     features, weight, gain, bias, batch, classes, run, targets, first, out, one,
@@ -88,14 +108,8 @@ def _summarize(
         if ((marked >> tile) & 1 != 0) | (column + COLUMNS > classes):  # Few tiles need this.
             others = offsets[None, :] != (target - column)[:, None]
             z = tl.where(others & (offsets[None, :] < classes - column), z, -float("inf"))
-        higher = tl.maximum(peak, tl.max(z, 1))
-        mass *= tl.exp2((peak - higher) * _LOG2_E)
-        mass += tl.sum(tl.exp2((z - higher[:, None]) * _LOG2_E), 1)
-        peak = higher
-    out += tl.program_id(1) * 3 * batch + rows
-    tl.store(out, peak, rows < batch)
-    tl.store(out + batch, mass, rows < batch)
-    tl.store(out + 2 * batch, total, rows < batch)
+        peak, mass = absorb(z, peak, mass)
+    store_summary(out, rows, batch, peak, mass, total)
 
 
 @triton.jit
@@ -106,7 +120,7 @@ def _store_slopes(out, z, gain, bias, row, column, classes, peak, share, floor):
         z *= gains
     if bias is not None:
         z += _per_class(bias, columns, classes)
-    slopes = tl.exp2((z - peak[:, None]) * _LOG2_E) * share[:, None] - floor[:, None]
+    slopes = slopes_of(z, peak, share, floor)
     if gain is not None:
         slopes *= gains
     out.store([row, column], slopes.to(out.dtype))
@@ -161,11 +175,11 @@ def _project(
 
 
 @functools.cache
-def _processors(device: torch.device) -> int:
+def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _aligned(matrix: Tensor) -> Tensor:
+def aligned(matrix: Tensor) -> Tensor:
     matrix = matrix.contiguous()
     return matrix.clone() if matrix.data_ptr() % 16 else matrix
 
@@ -174,10 +188,10 @@ def _plan(block: Block, tile: _Tile) -> tuple[tuple[int, int], list[Any], dict[s
     """The grid, which fills whole waves of processors, and the arguments both kernels take."""
     (batch, width), classes = block.features.shape, len(block.weight)
     row_tiles, class_tiles = triton.cdiv(batch, tile.rows), triton.cdiv(classes, tile.columns)
-    processors = _processors(block.weight.device)
-    run = min(triton.cdiv(class_tiles, processors // math.gcd(processors, row_tiles)), _LONGEST_RUN)
-    features = TensorDescriptor.from_tensor(_aligned(block.features), [tile.rows, tile.depth])
-    weight = TensorDescriptor.from_tensor(_aligned(block.weight), [tile.columns, tile.depth])
+    wave = processors(block.weight.device)
+    run = min(triton.cdiv(class_tiles, wave // math.gcd(wave, row_tiles)), _LONGEST_RUN)
+    features = TensorDescriptor.from_tensor(aligned(block.features), [tile.rows, tile.depth])
+    weight = TensorDescriptor.from_tensor(aligned(block.weight), [tile.columns, tile.depth])
     return (
         (row_tiles, triton.cdiv(class_tiles, run)),
         [features, weight, block.gain, block.bias, batch, classes, run],
@@ -187,38 +201,39 @@ def _plan(block: Block, tile: _Tile) -> tuple[tuple[int, int], list[Any], dict[s
 
 def block_classes(features: Tensor) -> int:
     classes = _BLOCK_BYTES // (max(features.shape) * features.element_size())
-    wave = 128 * _processors(features.device)
+    wave = 128 * processors(features.device)
     return classes // wave * wave or max(classes // 256, 1) * 256
 
 
 def summarize(block: Block, with_total: bool) -> Tensor:
     grid, arguments, options = _plan(block, _SUMMARIZE)
     out = block.features.new_empty(grid[1], 3, len(block.features), dtype=torch.float32)
-    with torch.cuda.device(out.device):
+    with torch.cuda.device(out.get_device()):
         _summarize[grid](
             *arguments, block.targets, block.first, out, 1.0, WITH_TOTAL=with_total, **options
         )
     return out
 
 
+def new_slopes(block: Block) -> Tensor:
+    batch, classes = len(block.features), len(block.weight)
+    return block.features.new_empty(batch, triton.cdiv(classes, 64) * 64)[:, :classes]
+
+
+def put_at_targets(slopes: Tensor, block: Block, exact: Tensor) -> None:
+    batch, classes = slopes.shape
+    _put_at_targets[(triton.cdiv(batch, 128),)](
+        slopes, slopes.stride(0), exact, block.gain, block.targets, block.first, batch, classes, 128
+    )
+
+
 def differentiate(block: Block, terms: Tensor) -> Tensor:
-    tile, batch, classes = _DIFFERENTIATE, len(block.features), len(block.weight)
+    tile, out = _DIFFERENTIATE, new_slopes(block)
     grid, arguments, options = _plan(block, tile)
-    out = block.features.new_empty(batch, triton.cdiv(classes, 64) * 64)[:, :classes]
     halves = TensorDescriptor.from_tensor(out, [tile.rows, tile.columns // 2])
-    with torch.cuda.device(out.device):
+    with torch.cuda.device(out.get_device()):
         _differentiate[grid](*arguments, terms, halves, **options)
-        _put_at_targets[(triton.cdiv(batch, 128),)](
-            out,
-            out.stride(0),
-            terms[3],
-            block.gain,
-            block.targets,
-            block.first,
-            batch,
-            classes,
-            128,
-        )
+        put_at_targets(out, block, terms[3])
     return out
 
 
@@ -226,7 +241,7 @@ def project(gradient: Tensor, weight: Tensor, norms: Tensor) -> None:
     classes, width = weight.shape
     padded = triton.next_power_of_2(width)
     rows = max(2048 // padded, 1)
-    with torch.cuda.device(weight.device):
+    with torch.cuda.device(weight.get_device()):
         _project[(triton.cdiv(classes, rows),)](
             gradient, weight.contiguous(), norms, classes, WIDTH=width, ROWS=rows, PADDED=padded
         )

@@ -2,9 +2,13 @@
 
 import math
 import operator
+from collections.abc import Callable
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,7 +21,11 @@ from roundel._transport.chain import even_counts
 from roundel.nn._sharded import exchange, seeded
 from roundel.nn._sharded.layer import ShardedLayer
 from roundel.nn._sharded.layout import Spread
-from roundel.nn._sharded.loss import CrossEntropy, Logits, Margin, Task
+from roundel.nn._sharded.loss import CrossEntropy, Logits, Margin, Task, class_norms
+
+# Labels are looked at in NumPy, whose calls are the quicker: a GPU is idle meanwhile.
+Labels = NDArray[np.int64]
+_NO_LABELS: Labels = np.empty(0, np.int64)
 
 
 class _Header(NamedTuple):
@@ -106,12 +114,17 @@ class ShardedClassifier(ShardedLayer):
         layout.require_current(self._label)
         self._check_options(self.bias is not None)  # A schedule may have changed them.
         rate = float(self.sample_rate if self.training else 1)
-        own, header = torch.empty(0, dtype=torch.int64, device="cpu"), _Header(faulty=True)
+        own, header = _NO_LABELS, _Header(faulty=True)
         if not (fault := self._fault_in_features(features) or _fault_in_labels(labels, features)):
-            own = labels.flatten().to("cpu", torch.int64)  # The one wait for the device.
-            features = features.reshape(len(own), self.in_features)
+            features = features.reshape(labels.numel(), self.in_features)
+            fetched = _fetch(labels)
+            # A GPU has this to do while the host looks at the labels.
+            directions = self._directions(features)
+            norms = class_norms(self.weight) if margin and rate == 1 else None
+            own = fetched()
             if not (kept := own != self.ignore_index).all():
-                own, features = own[kept], features[kept.nonzero()[:, 0].to(features.device)]
+                rows = torch.from_numpy(kept.nonzero()[0]).to(features.device)
+                own, directions = own[kept], self._directions(features[rows])
             fault = self._fault_in_range(own)
             wanted = features.requires_grad and torch.is_grad_enabled()
             header = _Header(bool(fault), wanted, seeded.draw_seed() if rate < 1 else 0)
@@ -119,17 +132,18 @@ class ShardedClassifier(ShardedLayer):
         headers, batches = self._announce("labels", global_process_set, header, own, fault, options)
 
         shard, weight, bias = self.shard, self.weight, self.bias
-        targets = torch.cat([batches[rank] for rank in layout.shards.ranks or ()]) - shard.start
-        targets = targets.where((targets >= 0) & (targets < len(shard)), -1).to(weight.device)
+        near = np.concatenate([batches[rank] for rank in layout.shards.ranks or ()]) - shard.start
+        near[(near < 0) | (near >= len(shard))] = -1
+        targets = torch.from_numpy(near).to(weight.device, non_blocking=True)
         if rate < 1:
-            chosen = self._sample(torch.cat(batches), headers[0].seed, rate)
+            chosen = self._sample(torch.from_numpy(np.concatenate(batches)), headers[0].seed, rate)
             targets = torch.searchsorted(chosen, targets).where(targets >= 0, -1)
             weight = weight.index_select(0, chosen)  # type: ignore[assignment]
             bias = None if bias is None else bias.index_select(0, chosen)  # type: ignore[assignment]
         count, wanted = sum(map(len, batches)), any(header.wants_features for header in headers)
         dtype, smoothing = self._operand_dtype(), self.label_smoothing
-        task = Task(self._label, layout, dtype, targets, count, wanted, smoothing, margin)
-        return CrossEntropy.apply(self._directions(features), weight, bias, task)
+        task = Task(self._label, layout, dtype, targets, count, wanted, smoothing, margin, norms)
+        return CrossEntropy.apply(directions, weight, bias, task)
 
     @eager
     @torch.no_grad()
@@ -143,8 +157,7 @@ class ShardedClassifier(ShardedLayer):
         fault = self._fault_in_features(features)
         if not 1 <= operator.index(k) <= self.num_classes:
             fault = f"k is {k}, and must be from 1 to {self.num_classes}."
-        none = torch.empty(0, dtype=torch.int64, device="cpu")
-        self._announce("topk", layout.shards, _Header(bool(fault)), none, fault, f"k={k}")
+        self._announce("topk", layout.shards, _Header(bool(fault)), _NO_LABELS, fault, f"k={k}")
 
         shape, name = (*features.shape[:-1], k), f"{self._label} topk"
         features = self._directions(features.reshape(-1, self.in_features)).to(dtype)
@@ -177,18 +190,18 @@ class ShardedClassifier(ShardedLayer):
         what: str,
         process_set: ProcessSet,
         header: _Header,
-        labels: Tensor,
+        labels: Labels,
         fault: str | None,
         options: str,
-    ) -> tuple[list[_Header], list[Tensor]]:
+    ) -> tuple[list[_Header], list[Labels]]:
         """Every rank's header and labels. One rank's `fault` is raised on all, so none waits."""
-        message = torch.cat([labels.new_tensor(header), labels])
+        message = torch.from_numpy(np.concatenate([np.array(header, np.int64), labels]))
         context: dict[str, int | str] = {"the layer": self._label, "the options": options}
         context["the operands' dtype"] = str(self._operand_dtype())
         joined, lengths = exchange.gather(
             message, process_set, f"ShardedClassifier {what}", context
         )
-        messages = joined.split(list(lengths))
+        messages = np.split(joined.numpy(), list(accumulate(lengths[:-1])))
         headers = [_Header(*message[: len(header)].tolist()) for message in messages]
         if any(header.faulty for header in headers):
             faults = gather_objects(fault, "ShardedClassifier faults", process_set)
@@ -207,7 +220,7 @@ class ShardedClassifier(ShardedLayer):
             return f"features are on {features.device}, and the layer is on {self.weight.device}."
         return None
 
-    def _fault_in_range(self, labels: Tensor) -> str | None:
+    def _fault_in_range(self, labels: Labels) -> str | None:
         if not len(wrong := labels[(labels < 0) | (labels >= self.num_classes)]):
             return None
         return (
@@ -235,6 +248,19 @@ class ShardedClassifier(ShardedLayer):
         seeded.fill_uniform(draws[:, None], seed, 1, shard, range(1), 0, 1)
         draws[labels[(labels >= shard.start) & (labels < shard.stop)] - shard.start] = 0
         return (draws < rate).nonzero()[:, 0]
+
+
+def _fetch(labels: Tensor) -> Callable[[], Labels]:
+    """Start to copy them to the host. The result waits for that, and not for later work."""
+    copy = labels.flatten().long().to("cpu", non_blocking=labels.is_cuda)
+    copied = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
+
+    def wait() -> Labels:
+        if copied:
+            copied.synchronize()
+        return copy.numpy()
+
+    return wait
 
 
 def _largest(values: Tensor, classes: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -53,6 +53,18 @@ class Task(NamedTuple):
     wants_features: bool  # Whether any rank needs the gradient of its features.
     smoothing: float
     margin: Margin | None
+    norms: Tensor | None  # The `class_norms`, if they are known already.
+
+
+def class_norms(weight: Tensor) -> Tensor:
+    weight, wide = weight.detach(), softmax.wide(weight.dtype)
+    if weight.is_cuda:
+        norms = torch.linalg.vector_norm(weight, 2, 1, dtype=wide)
+    else:  # In parts, since the CPU would cast the whole shard first.
+        norms = torch.cat(
+            [torch.linalg.vector_norm(w, 2, 1, dtype=wide) for w in weight.split(4096)]
+        )
+    return norms.clamp_(min=_SMALLEST_NORM)
 
 
 class Logits:
@@ -71,13 +83,8 @@ class Logits:
         self.bias = None if bias is None else bias.to(self.wide).contiguous()
         self.gain, self.norms = None, norms
         if scale is not None:
-            if norms is None:  # In parts, since the CPU would cast the whole shard first.
-                parts = [weight] if weight.is_cuda else weight.split(4096)
-                norms = torch.cat(
-                    [torch.linalg.vector_norm(w, 2, 1, dtype=self.wide) for w in parts]
-                )
-                self.norms = norms.clamp_(min=_SMALLEST_NORM)
-            self.gain = scale / norms
+            self.norms = class_norms(weight) if norms is None else norms
+            self.gain = scale / self.norms
 
     def blocks(self, step: int, targets: Tensor) -> Iterator[tuple[slice, softmax.Block]]:
         """On the CPU, a block's logits last only until the next block's are computed."""
@@ -171,7 +178,7 @@ class CrossEntropy(torch.autograd.Function):
         with torch.autocast(weight.device.type, enabled=False):
             features = features.to(task.dtype).contiguous()
             features, rows = exchange.gather(features, layout.shards, f"{task.name} features")
-            logits = Logits(features, weight, bias, scale)
+            logits = Logits(features, weight, bias, scale, task.norms)
             total, terms = _loss_and_terms(logits, task)
         ctx.task, ctx.rows, ctx.scale = task, rows, scale
         ctx.save_for_backward(features, weight, bias, logits.norms, terms)
