@@ -1,6 +1,7 @@
 """Checks of a packer against plain slicing, for the twin here and for Triton on a GPU."""
 
 import functools
+import itertools
 import math
 import random
 
@@ -91,13 +92,43 @@ def check_unpack(packer, device, flat, listed, op, seeds):
             _assert_equal(owner, expected)
 
 
+def _words(count, device):
+    """Zeros, where the optimizer has them: for a GPU, in pinned memory."""
+    return torch.zeros(count, dtype=torch.int32, pin_memory=device != "cpu")
+
+
+def _read(words, device):
+    if device != "cpu":
+        torch.cuda.synchronize()
+    return words.tolist()
+
+
 def check_scan(packer, device, dtype):
+    def found(tensors):
+        packer.scan(Bundle(tensors), words := _words(len(tensors), device))
+        return _read(words, device)
+
     tensors = [torch.ones(length, dtype=dtype, device=device) for length in (0, 5, 9000, 0, 33)]
     tensors[2][77] = torch.finfo(dtype).max
-    assert packer.scan(Bundle(tensors)).tolist() == [0] * 5
+    assert found(tensors) == [0] * 5
     tensors[2][-1], tensors[4][0] = math.nan, -math.inf
-    assert packer.scan(Bundle(tensors)).tolist() == [0, 0, 1, 0, 1]
-    assert packer.scan(Bundle(tensors[:1])).tolist() == [0]
+    assert found(tensors) == [0, 0, 1, 0, 1]
+    assert found(tensors[:1]) == [0]
+
+
+def check_packing_names_the_tensors(packer, device, seeds):
+    for seed in seeds:
+        chance = random.Random(seed)
+        tensors, _ = _scattered(chance, torch.float32, device)
+        spoilt = [int(len(tensor) > 0 and chance.random() < 0.5) for tensor in tensors]
+        for tensor in itertools.compress(tensors, spoilt):
+            tensor[chance.randrange(len(tensor))] = chance.choice([math.nan, math.inf])
+        bundle, words = Bundle(tensors), _words(len(tensors), device)
+        step = chance.choice([1008, 4096, 50000])
+        for start in range(0, bundle.length, step):
+            flat = torch.empty(min(step, bundle.length - start), device=device)
+            packer.pack(bundle, start, flat, nonfinite=words)
+        assert _read(words, device) == spoilt
 
 
 def check_nonfinite(packer, device):

@@ -26,7 +26,7 @@ def test_the_last_rank_to_submit_plays_the_round_itself(ranks, tmp_path):
             while not condition():
                 time.sleep(0.001)
 
-        with mock.patch.multiple(Lane, run=run, admit=admit, only_queues=True):
+        with mock.patch.multiple(Lane, run=run, admit=admit, route=True):
             if roundel.rank() == 1:
                 until((tmp_path / "submitted").exists)
                 until(engine.segment.awaited)

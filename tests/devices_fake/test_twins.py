@@ -20,6 +20,7 @@ def test_packing_and_unpacking_equal_slicing(listed, flat):
 
 def test_the_check_sees_what_is_written():
     cases.check_nonfinite(Packer(), "cpu")
+    cases.check_packing_names_the_tensors(Packer(), "cpu", range(20))
 
 
 @pytest.mark.parametrize("dtype", [*cases.FLOATS, torch.complex64], ids=str)

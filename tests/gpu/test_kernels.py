@@ -1,15 +1,13 @@
 """The Triton kernel against plain slicing, bit for bit, and under compute-sanitizer."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
 import torch
 
-from roundel._kernels.packing import Bundle, fused_packer
+from roundel._kernels.flags import Flags
+from roundel._kernels.packing import Bundle, Packer, fused_packer
 from tests.devices_fake import packing_cases as cases
+from tests.gpu.layouts import delay
+from tests.gpu.sanitizer import needs_the_sanitizer, sanitize
 
 pytestmark = pytest.mark.gpu
 HALF, BRAIN, SINGLE, DOUBLE = cases.FLOATS
@@ -30,13 +28,41 @@ def test_packing_and_unpacking_equal_slicing(listed, flat):
         cases.check_unpack(triton_packer(), "cuda", flat, listed, op, range(12))
 
 
-def test_the_check_sees_what_is_written():
-    cases.check_nonfinite(triton_packer(), "cuda")
+@pytest.mark.parametrize("packer", [triton_packer, Packer])
+def test_the_check_sees_what_is_written(packer):
+    cases.check_nonfinite(packer(), "cuda")
+    cases.check_packing_names_the_tensors(packer(), "cuda", range(20))
+
+
+def test_flags_are_not_used_again_while_a_kernel_may_write_them():
+    spoilt = [torch.ones(3, device="cuda"), torch.full((3,), torch.nan, device="cuda")]
+    (flags := Flags(2)).scan(spoilt)
+    assert flags.arrived(wait=True) and flags.first() == 1
+    delay()
+    (flags := Flags(2)).scan(spoilt)
+    assert not flags.arrived()
+    del flags
+    meanwhile = [Flags(2) for _ in range(3)]
+    torch.cuda.synchronize()
+    assert [flags.first() for flags in (*meanwhile, Flags(2))] == [None] * 4
 
 
 @pytest.mark.parametrize("dtype", [*cases.FLOATS, torch.complex64], ids=str)
 def test_a_scan_names_the_tensors(dtype):
     cases.check_scan(triton_packer(), "cuda", dtype)
+
+
+def test_bundles_that_keep_moving_are_each_read_where_they_are():
+    packer = triton_packer()
+    bundles = [
+        Bundle([torch.full((n,), k, device="cuda").float() for n in (16, 5)]) for k in range(99)
+    ]
+    flats = torch.zeros(2 * len(bundles), 32, device="cuda")
+    packer.pack(bundles[0], 0, flats[0, :21])
+    delay()  # So that every address is overwritten on the host before any kernel has run.
+    for bundle, flat in zip(bundles * 2, flats, strict=True):
+        packer.pack(bundle, 0, flat[:21])
+    assert flats[:, :21].tolist() == [[k] * 21 for k in range(99)] * 2
 
 
 def test_offsets_past_32_bits():
@@ -48,13 +74,9 @@ def test_offsets_past_32_bits():
     assert flat[len(large) - 1] == 7 and flat[-5:].tolist() == [9] * 5
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
+@needs_the_sanitizer
 def test_the_kernel_is_clean_under_the_sanitizer():
-    command = ["compute-sanitizer", "--error-exitcode=1", sys.executable, "-m", __name__]
-    # With the cache on, a write just past a tensor would land in memory that is allocated.
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0 and "ERROR SUMMARY: 0 errors" in run.stdout, run.stdout + run.stderr
+    sanitize(__name__)
 
 
 if __name__ == "__main__":
@@ -63,3 +85,4 @@ if __name__ == "__main__":
         cases.check_unpack(triton_packer(), "cuda", flat, listed, "sum", range(8))
     cases.check_scan(triton_packer(), "cuda", SINGLE)
     cases.check_nonfinite(triton_packer(), "cuda")
+    cases.check_packing_names_the_tensors(triton_packer(), "cuda", range(4))

@@ -11,6 +11,7 @@ import torch
 import roundel
 from roundel._engine.lane import Fence
 from roundel._engine.request import Request, Spec
+from roundel._kernels.packing import Bundle
 from roundel._log import log
 from tests.gpu.layouts import delay
 from tests.support.ranks import Ended
@@ -182,10 +183,14 @@ def test_capture_is_refused_and_visitors_get_their_results(fresh):
                 roundel.allreduce_(tensor)
 
         # One GPU has no second to visit from, but to() can be made to copy as though it had.
-        request = Request(Spec("allreduce"), None, [tensor], [tensor])
+        stored = tensor.view(64, 64).T
+        request = Request(Spec("allreduce"), None, [stored], [stored])
+        request.bundle = Bundle([stored])
         with mock.patch.object(torch.Tensor, "to", lambda self, device: self.clone()):
             fence = Fence(request, tensor.device, visiting=True)
-        assert request.inputs[0] is request.outputs[0] is not tensor
+        (copy,) = request.inputs
+        assert copy is request.outputs[0] and copy.data_ptr() != tensor.data_ptr()
+        assert copy.is_contiguous() and not request.bundle
         request.outputs[0].fill_(5)
         fence.done = torch.cuda.current_stream().record_event()
         fence.follow(request)

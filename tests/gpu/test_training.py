@@ -10,6 +10,7 @@ from torch import nn
 import roundel
 from roundel._log import log
 from roundel._training import reducer
+from tests.training.support import check_gradients_that_change_their_layout
 
 pytestmark = pytest.mark.gpu
 
@@ -68,19 +69,38 @@ def test_training_on_a_side_stream_equals_one_process(anywhere, dtype, options, 
     assert all(torch.equal(first, other) for other in others)
 
 
-def test_a_nan_is_traced_to_its_rank_and_parameter(fresh):
+def test_gradients_may_change_their_layout(anywhere):
+    def work():
+        reducer.REDUCE_ALONE = True
+        check_gradients_that_change_their_layout(roundel.device())
+
+    anywhere.run(work)
+
+
+class Uncompressed:
+    compress = staticmethod(lambda tensor: (tensor, None))
+    decompress = staticmethod(lambda tensor, _: tensor)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"overlap": False}, {"compression": Uncompressed}],
+    ids=["early", "fused", "own"],
+)
+def test_a_nan_is_traced_to_its_rank_and_parameter(anywhere, options):
     def work():
         model = network(0)
-        optimizer = wrapped(model)
-        if roundel.rank() == 1:
-            model[3].bias.register_hook(lambda grad: grad / 0)
+        optimizer = wrapped(model, **options)
         with mock.patch.object(log, "warning") as warning:
-            for step in range(3):
+            for step in range(5):
+                if step == 2 and roundel.rank() == roundel.size() - 1:
+                    model[3].bias.register_hook(lambda grad: grad / 0)
                 train(model, optimizer, [batch(step, torch.float32)[roundel.rank()]])
         return [call.args[1] for call in warning.call_args_list]
 
-    (message,), silence = fresh("ipc2").run(work)
-    assert '"3.bias" is not finite on rank 1, in step 0' in message and not silence
+    (message,), *silent = anywhere.run(work)
+    assert f'"3.bias" is not finite on rank {len(silent)}, in step 2' in message
+    assert not any(silent)
 
 
 def test_an_overflow_on_one_rank_makes_all_skip_the_step(anywhere):
@@ -97,5 +117,6 @@ def test_an_overflow_on_one_rank_makes_all_skip_the_step(anywhere):
             scaler.update()
             moved.append(not torch.equal(before, model[0].weight))
         assert moved == [True, False, True] and scaler.get_scale() == 8
+        assert not optimizer._reducer.ledger.watch.alarmed(wait=True)
 
     anywhere.run(work)

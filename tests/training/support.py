@@ -127,3 +127,29 @@ def submitted():
         yield names
     finally:
         del engine.submit
+
+
+def check_gradients_that_change_their_layout(device):
+    """On a rank: a bucket that has travelled as usual then meets other gradients, on one rank."""
+    model = nn.Sequential(nn.Conv2d(3, 5, 2), nn.Conv2d(5, 3, 2))
+    model.to(device, memory_format=torch.channels_last)
+    optimizer = roundel.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0), model)
+    rank, size = roundel.rank(), roundel.size()
+    values = [torch.arange(p.numel(), device=device).view(p.shape) for p in model.parameters()]
+    for change in [
+        torch.clone,
+        torch.Tensor.contiguous,
+        torch.clone,
+        lambda grad: torch._neg_view(-grad).detach(),
+        lambda grad: grad.transpose(0, -1).contiguous().transpose(0, -1).detach(),
+        lambda grad: torch.stack([grad, grad], -1)[..., 0].detach(),
+        torch.clone,
+    ]:
+        optimizer.zero_grad()
+        for parameter, value in zip(model.parameters(), values, strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(value * (1 + rank))
+            if rank == 0:
+                parameter.grad = change(parameter.grad)
+        optimizer.step()
+        for parameter, value in zip(model.parameters(), values, strict=True):
+            torch.testing.assert_close(parameter.grad, value * (1 + size) / 2)

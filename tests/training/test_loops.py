@@ -19,6 +19,7 @@ from tests.training.support import (
     Rank,
     assert_same_bits,
     batch,
+    check_gradients_that_change_their_layout,
     equals_one_process,
     logged,
     loss_of,
@@ -69,6 +70,10 @@ def test_buckets_are_reduced_while_backward_runs(ranks, layout, overlap):
         return grads
 
     assert ranks(layout).run(work) == [[[0.5] * 3]] * 2
+
+
+def test_gradients_may_change_their_layout(ranks):
+    ranks(3).run(check_gradients_that_change_their_layout, "cpu")
 
 
 def test_the_users_own_hooks_see_this_ranks_gradient(ranks):

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib.util
+import operator
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -14,11 +15,14 @@ from torch import nn
 from roundel._bench import harness, report, timing
 from roundel._collectives import lifecycle
 from roundel._collectives.reducing import allreduce_
+from roundel._kernels.flags import Flags
 from roundel._kernels.fold import Reduction
 from roundel._kernels.packing import Bundle, Packer, fused_packer
 from roundel._training import DistributedOptimizer, reducer
 
-_STEPS = 4  # In a row, so that the host can run ahead of the GPU as it does in training.
+# In a row, so that the host can run ahead of the GPU as it does in training; but few, so that a
+# host whose speed drifts is much the same for all contenders of a turn.
+_STEPS = 2
 
 
 def register(benchmarks: Any) -> None:
@@ -41,8 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     batch, turns, ranks = arguments.batch, arguments.turns, arguments.num_proc
     results = harness.run_on_ranks(functools.partial(measure_alone, batch, turns), 1)
     results |= harness.run_on_ranks(functools.partial(measure_sharing, batch, turns), ranks)
-    step = results["step"]
-    added = {name: step[name] - step["plain"] for name in ("Roundel", "DDP")}
+    step, added = results["step"], results["added"]
 
     def row(what: str, seconds: dict[str, float], peer: str) -> list[str]:
         ours, theirs = seconds["Roundel"], seconds[peer]
@@ -87,9 +90,13 @@ def _trainer(kind: str, batch: int) -> Callable[[], None]:
     return train
 
 
-def _time_steps(kinds: list[str], batch: int, turns: int) -> dict[str, float]:
-    seconds = timing.interleave({kind: _trainer(kind, batch) for kind in kinds}, turns=turns)
-    return {kind: value / _STEPS for kind, value in seconds.items()}
+def _time_steps(kinds: list[str], batch: int, turns: int) -> dict[str, list[float]]:
+    times = timing.take_turns({kind: _trainer(kind, batch) for kind in kinds}, turns=turns)
+    return {kind: [seconds / _STEPS for seconds in values] for kind, values in times.items()}
+
+
+def _medians(times: dict[str, list[float]]) -> dict[str, float]:
+    return {name: statistics.median(values) for name, values in times.items()}
 
 
 def _gpu_seconds(call: Callable[[], object], repeats: int = 20) -> float:
@@ -106,11 +113,11 @@ def _gpu_seconds(call: Callable[[], object], repeats: int = 20) -> float:
 def _time_packing(turns: int) -> dict[str, float]:
     bundle = Bundle([torch.randn(p.shape, device="cuda") for p in _resnet().parameters()])
     whole = torch.randn(bundle.length, device="cuda")
-    flat, found = whole.half(), torch.zeros((), dtype=torch.int32, device="cuda")
+    flat, found = whole.half(), Flags(len(bundle.tensors))
     fused = fused_packer(flat.device)
     packer = Packer() if isinstance(fused, str) else fused
     contenders: dict[str, Callable[[], object]] = {
-        "Roundel": lambda: packer.pack(bundle, 0, flat, Reduction(prescale=0.25), found),
+        "Roundel": lambda: packer.pack(bundle, 0, flat, Reduction(prescale=0.25), found.words),
         "one flat cast": lambda: flat.copy_(whole),
     }
     times = [{name: _gpu_seconds(c) for name, c in contenders.items()} for _ in range(turns + 1)]
@@ -121,10 +128,16 @@ def measure_alone(batch: int, turns: int) -> dict[str, Any]:
     """With one rank, Roundel is made to hook, pack and unpack as it would with more."""
     reducer.REDUCE_ALONE = True
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    steps = _time_steps(["plain", "DDP", "Roundel"], batch, 25 * turns)
+    # Turn by turn, since a host's speed drifts by more than either adds.
+    added = {
+        kind: list(map(operator.sub, steps[kind], steps["plain"])) for kind in ("Roundel", "DDP")
+    }
     results = {
         "gpu": torch.cuda.get_device_name(),
         "pack": _time_packing(turns),
-        "step": _time_steps(["plain", "DDP", "Roundel"], batch, 5 * turns),
+        "step": _medians(steps),
+        "added": _medians(added),
     }
     dist.destroy_process_group()
     return results
@@ -144,7 +157,7 @@ def measure_sharing(batch: int, turns: int) -> dict[str, Any]:
     }
     results = {
         "allreduce": timing.interleave(contenders, turns=turns),
-        "shared step": _time_steps(["DDP over Gloo", "Roundel"], batch, turns),
+        "shared step": _medians(_time_steps(["DDP over Gloo", "Roundel"], batch, 3 * turns)),
     }
     dist.destroy_process_group()
     return results

@@ -12,11 +12,21 @@ import torch.distributed as dist
 from roundel._collectives import moving, reducing
 from roundel._collectives.lifecycle import current_job
 
+Contenders = Mapping[str, Callable[[], object]]
+
 
 def interleave(
-    contenders: Mapping[str, Callable[[], object]], *, turns: int = 15, turn_seconds: float = 0.02
+    contenders: Contenders, *, turns: int = 15, turn_seconds: float = 0.02
 ) -> dict[str, float]:
-    """Seconds for one call of each: the median over `turns` of the slowest rank's mean.
+    """Seconds for one call of each: the median of what `take_turns` finds."""
+    times = take_turns(contenders, turns=turns, turn_seconds=turn_seconds)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def take_turns(
+    contenders: Contenders, *, turns: int, turn_seconds: float = 0.02
+) -> dict[str, list[float]]:
+    """Seconds for one call of each, in each turn: the slowest rank's mean.
 
     Every rank calls this with the same names. A turn repeats a call for about `turn_seconds`.
     """
@@ -39,7 +49,7 @@ def interleave(
     for index in range(turns):
         for name in names[index % len(names) :] + names[: index % len(names)]:
             times[name].append(turn(contenders[name], repeats[name]))
-    return {name: statistics.median(values) for name, values in times.items()}
+    return times
 
 
 def start_gloo(backend: str = "gloo") -> None:

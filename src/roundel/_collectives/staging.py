@@ -1,7 +1,6 @@
 """Between what users pass and what the engine takes: contiguous tensors outside autograd."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 
 from roundel._kernels import native
-from roundel._kernels.fold import FLOAT_TYPES
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _NUMPY = (np.ndarray, np.generic)
@@ -67,16 +65,6 @@ def packed(tensor: Tensor, *, for_arithmetic: bool = False) -> Tensor:
     if not data.data_ptr() and data.numel():
         raise ValueError("The tensor's storage has been freed.")
     return data
-
-
-def plain_floats(tensors: Sequence[Tensor]) -> bool:
-    """Whether all are ordinary real floats, with memory that holds their values as they are."""
-    return (
-        set(map(type, tensors)) == {Tensor}
-        and FLOAT_TYPES.issuperset(map(attrgetter("dtype"), tensors))
-        and not any(map(Tensor.is_neg, tensors))
-        and all(map(Tensor.data_ptr, tensors))
-    )
 
 
 def check_writable(values: Sequence[Any], what: str) -> None:

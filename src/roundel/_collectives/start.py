@@ -102,22 +102,13 @@ def allreduce(
     labels: tuple[str, ...] = (),
     context: Context = None,
     blocking: bool = False,
-    vouched: bool = False,
 ) -> Handle[list[Any]]:
     """`result` asks for new floating outputs in that dtype, unrounded on the way.
 
-    `under_join` and `labels` are as in `Spec`. With `vouched` and `in_place`, the caller promises
-    contiguous CPU or CUDA tensors that share no memory and that nobody will touch meanwhile.
-    Asking that of each of a model's gradients would cost more than all the rest.
+    `under_join` and `labels` are as in `Spec`.
     """
     engine = process_set._require("allreduce")
     fields: dict[str, Any] = {"result": result, "under_join": under_join, "labels": labels}
-    if vouched and in_place and isinstance(compression, Cast) and staging.plain_floats(values):
-        given, wire = list(values), compression.dtype
-        spec = reduction_spec("allreduce", given, op, prescale, postscale, wire=wire, **fields)
-        request = Request(spec, name, given, given, context=context)
-        return _submit(engine, request, lambda: given, blocking)
-
     originals = [staging.as_tensor(value, "allreduce") for value in values]
     if in_place:
         staging.check_writable(values, "allreduce_")

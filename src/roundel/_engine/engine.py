@@ -187,7 +187,7 @@ class Engine:
         Queuing work for a GPU costs less than passing the GIL to and from the background thread.
         The rank that comes last, which sets the pace, finds the others in the round already.
         """
-        if not request.fence or len(self._pending) > 1 or not self.executor.lane.only_queues:
+        if not request.fence or len(self._pending) > 1 or not self.executor.lane.route:
             return False
         return self.segment.awaited() if self.segment else self.size == 1
 

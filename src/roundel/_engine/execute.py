@@ -13,13 +13,14 @@ from torch import Tensor
 
 from roundel._engine.adasum import adasum
 from roundel._engine.lane import Lane
-from roundel._engine.request import Request
+from roundel._engine.request import Request, Spec
 from roundel._kernels.fold import Reduction
 from roundel._transport.base import HostTransport, Transport
 from roundel._transport.chain import even_counts
 from roundel._transport.shared import Solo
 
-_BYTES = operator.attrgetter("nbytes")
+_BYTES, _ON_GPU = operator.attrgetter("nbytes"), operator.attrgetter("on_gpu")
+_MANNER = operator.attrgetter(*(f for f in Spec._fields if f not in ("forms", "labels")))
 _KIND = operator.itemgetter(1, 2)  # Of a form: its dtype and device.
 
 
@@ -30,6 +31,16 @@ def _allocate(like: Tensor, rows: int) -> Tensor:
 
 def _row_length(tensor: Tensor) -> int:
     return math.prod(tensor.shape[1:])
+
+
+def _weight(request: Request) -> int:
+    return sum(map(_BYTES, request.outputs))
+
+
+def _alike(one: Request, other: Request) -> bool:
+    """Whether they differ in nothing but their tensors, and are of a kind that can be fused."""
+    fusible = one.spec.kind in ("allreduce", "broadcast") and one.spec.op != "adasum"
+    return fusible and _MANNER(one.spec) == _MANNER(other.spec) and one.absent == other.absent
 
 
 class _Devices(dict[str, torch.device]):
@@ -59,6 +70,8 @@ class Executor:
         self._position = position
         self._fusion_bytes = fusion_bytes
         self._transports: dict[str, Transport] = {"cpu": host}
+        # The driver may be any thread, and the tensors may have been made in this mode.
+        self._inference_mode = torch.inference_mode()
 
     def abort(self) -> None:
         self.lane.abort()
@@ -72,21 +85,17 @@ class Executor:
 
     def batches(self, requests: list[Request]) -> Iterator[list[Request]]:
         """Cut `requests` into runs that can share one pass through the transport."""
-        batch: list[Request] = []
-        likeness, room = None, 0
-        for request in requests:
-            spec = request.spec
-            own = None
-            if spec.kind in ("allreduce", "broadcast") and spec.op != "adasum":
-                own = (spec._replace(forms=(), labels=()), request.absent)
-            weight = sum(map(_BYTES, request.outputs)) if len(requests) > 1 else 0
-            if batch and (own is None or own != likeness or weight >= room):
+        batch = requests[:1]
+        room = None
+        for request in requests[1:]:
+            if fits := _alike(batch[0], request):
+                room = (self._fusion_bytes - _weight(batch[0])) if room is None else room
+                room -= _weight(request)
+                fits = room > 0
+            if not fits:
                 yield batch
-                batch = []
-            if not batch:
-                likeness, room = own, self._fusion_bytes
+                batch, room = [], None
             batch.append(request)
-            room -= weight
         if batch:
             yield batch
 
@@ -94,9 +103,8 @@ class Executor:
         kind = batch[0].spec.kind
         if kind not in ("barrier", "join"):  # Agreement was all that those needed.
             run: Callable[[list[Request]], None] = getattr(self, f"_{kind}")
-            # The driver may be any thread, and the tensors may have been made in this mode.
-            with torch.inference_mode():
-                if any(request.on_gpu for request in batch):
+            with self._inference_mode:
+                if any(map(_ON_GPU, batch)):
                     self.lane.run(batch, self.host, functools.partial(self._on_gpu, run, batch))
                 else:
                     run(batch)
@@ -113,17 +121,22 @@ class Executor:
     def _reduction(self, request: Request) -> Reduction:
         spec = request.spec
         counted = len(self._ranks) - (len(request.absent) if spec.under_join == "active" else 0)
-        return Reduction.of(spec.op, counted, spec.prescale, spec.postscale)._replace(
-            wire=spec.wire
-        )
+        return Reduction.of(spec.op, counted, spec.prescale, spec.postscale, spec.wire)
 
     def _share(self, numbers: Sequence[int]) -> list[Sequence[int]]:
         return [array("q", part) for part in self.host.exchange(array("q", numbers).tobytes())]
 
     def _allreduce(self, batch: list[Request]) -> None:
-        how = self._reduction(batch[0])
+        first, *others = batch
+        how = self._reduction(first)
+        if first.bundle and not others and (route := self.lane.route):
+            words = first.flags.words if first.flags else None
+            return route.reduce(first.bundle, first.bundle, how, words)
         kinds: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
         for request in batch:
+            request.unbundle()
+            if request.flags:
+                request.flags.scan(request.inputs)
             at = 0
             for kind, run in itertools.groupby(map(_KIND, request.spec.forms)):
                 sources, targets = kinds.setdefault(kind, ([], []))

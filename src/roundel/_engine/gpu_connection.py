@@ -6,7 +6,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -191,13 +191,12 @@ class Connection:
         if self._aborted or self._cut:
             raise ConnectionError("the GPU's transport was aborted")
 
-    @contextlib.contextmanager
-    def operation(self) -> Iterator[None]:
-        """Around everything that is queued for one batch."""
+    def operate(self, work: Callable[[], None]) -> None:
+        """`work` queues everything for one batch."""
         self._busy = True
         try:
             self._check()
-            yield
+            work()
             if self._shared:
                 self._shared.finish()
             if self._cut:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from roundel._engine.device import Home
+from roundel._engine.device import Home, current_stream, using
 from roundel._engine.gpu_connection import Connection, Group
 from roundel._engine.request import Request
 from roundel._log import log
@@ -22,18 +22,26 @@ from roundel._transport.device_route import DeviceRoute
 class Fence:
     """The events around one request. Made on the thread that submits it."""
 
-    def __init__(self, request: Request, device: torch.device, visiting: bool) -> None:
+    def __init__(
+        self,
+        request: Request,
+        device: torch.device,
+        visiting: bool,
+        spare: torch.cuda.Event | None = None,
+    ) -> None:
         self.device = device
         # Tensors on the rank's other GPUs take part through copies on this one.
-        self._visitors = (request.inputs, request.outputs) if visiting else None
+        self._visitors: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None
         if visiting:
+            request.unbundle()
+            self._visitors = request.inputs, request.outputs
             tensors = {id(t): t for t in (*request.inputs, *request.outputs)}
             near = {key: t.to(device) if t.is_cuda else t for key, t in tensors.items()}
             request.inputs = [near[id(t)] for t in request.inputs]
             request.outputs = [near[id(t)] for t in request.outputs]
         self._engine_allocates = not request.outputs
-        self._origin = torch.cuda.current_stream(device.index)
-        self.ready = self._origin.record_event()
+        self._origin = current_stream(device.index)
+        self.ready = self._origin.record_event(spare)
         self.done: torch.cuda.Event | None = None
         # The allocator knows nothing of the group's stream, so these must outlive its work.
         self.held: tuple[Sequence[Tensor], ...] = (request.inputs, request.outputs)
@@ -42,7 +50,7 @@ class Fence:
         """Put the current stream behind the request, which has been queued or has failed."""
         if self.done is None:
             return
-        stream = torch.cuda.current_stream(self.device.index)
+        stream = current_stream(self.device.index)
         stream.wait_event(self.done)
         # Freed memory is reused in the order of the stream that it was allocated on. Telling the
         # allocator of another costs an event for each tensor, so it is done only where needed.
@@ -73,28 +81,40 @@ class Lane:
         self._stream: torch.cuda.Stream | None = None
         self._transport: Transport | None = None
         self._unfinished: deque[Fence] = deque()
+        self._spare_events: deque[torch.cuda.Event] = deque(maxlen=64)
         self._aborted = False
 
     @property
-    def only_queues(self) -> bool:
-        """Whether the transport is built, and runs an operation without waiting for the GPU."""
-        return isinstance(self._transport, DeviceRoute) and not self._group.settings.debug
+    def route(self) -> DeviceRoute | None:
+        """The transport, if it is built and runs an operation without waiting for the GPU."""
+        route = self._transport
+        return route if isinstance(route, DeviceRoute) and not self._group.settings.debug else None
 
     def admit(self, request: Request) -> None:
         """On the caller's thread, before `request` is submitted."""
-        if not torch.cuda.is_initialized():
+        if request.bundle:
+            indices = [request.inputs[0].get_device()]
+        elif torch.cuda.is_initialized():
+            tensors = request.inputs or request.outputs
+            indices = [
+                index for index in dict.fromkeys(map(Tensor.get_device, tensors)) if index >= 0
+            ]
+        else:
             return
-        tensors = request.inputs or request.outputs
-        if not (indices := set(map(Tensor.get_device, tensors)) - {-1}):
+        if not indices:
             return
-        device = self.home.settle(next(t for t in tensors if t.is_cuda).get_device())
-        with torch.cuda.device(device.index):
+        device = self.home.settle(indices[0])
+        with using(device.index):
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError(
                     f"{request.spec.kind} cannot be captured in a CUDA graph, because the ranks "
                     "agree on it on the host. Call it outside the captured region."
                 )
-        request.fence = Fence(request, device, indices != {device.index})
+        try:
+            spare = self._spare_events.pop()
+        except IndexError:
+            spare = None
+        request.fence = Fence(request, device, indices != [device.index], spare)
 
     def run(
         self, batch: list[Request], host: HostTransport, work: Callable[[Transport], None]
@@ -106,21 +126,25 @@ class Lane:
                 request.fence = Fence(request, device, False)
         fences = [request.fence for request in batch if request.fence]
         # Not torch.cuda.stream(): on a new thread, leaving it would open a context on GPU 0.
-        with torch.cuda.device(device.index):
+        with using(device.index):
             if self._stream is None or self.connection is None:
                 self._stream = torch.cuda.Stream(device, priority=-1)
                 self.connection = Connection(self._group, self._stream)
                 if self._aborted:
                     self.connection.abort()
             stream, connection = self._stream, self.connection
-            previous = torch.cuda.current_stream(device.index)
+
+            def queue() -> None:
+                self._transport = self._transport or connection.open(host)
+                for fence in fences:
+                    stream.wait_event(fence.ready)
+                    self._spare_events.append(fence.ready)  # The wait is for what it held then.
+                work(self._transport)
+
+            previous = current_stream(device.index)
             torch.cuda.set_stream(stream)
             try:
-                with connection.operation():
-                    self._transport = self._transport or connection.open(host)
-                    for fence in fences:
-                        stream.wait_event(fence.ready)
-                    work(self._transport)
+                connection.operate(queue)
                 if connection.nonfinite is not None:
                     _report_nonfinite(batch, connection.nonfinite)
             finally:
@@ -128,6 +152,9 @@ class Lane:
                 done = stream.record_event()
                 for fence in fences:
                     fence.done = done
+                for request in batch:
+                    if request.flags:
+                        request.flags.written = done
                 self._hold(fences)
 
     def _hold(self, fences: list[Fence]) -> None:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from roundel._engine.lane import Fence
+    from roundel._kernels.flags import Flags
+    from roundel._kernels.packing import Bundle
 
 # Operations pair up by a 64-bit key: one of these two, a count of unnamed calls, or a name's
 # hash with the top bit set.
@@ -47,6 +49,10 @@ def hash64(data: bytes) -> int:
 def digest_of(spec: Spec) -> int:
     """The number that stands for a spec, so that it is spelled out only when ranks differ."""
     return hash64(repr(spec).encode())
+
+
+def _digest_of_context(context: dict[str, int | str] | None) -> int:
+    return hash64(repr(context).encode()) if context else 0
 
 
 def key_of(kind: str, name: str) -> int:
@@ -92,10 +98,12 @@ class Request:
         self.outputs = outputs
         self.splits = splits
         self.context = context or {}
-        self.digest = digest_of(spec)
-        if context:
-            self.digest ^= hash64(repr(context).encode())
+        self.digest = digest_of(spec) ^ _digest_of_context(context)
 
+        # For an allreduce in place on one GPU: its tensors as the packer takes them, and where to
+        # note those that are not finite. In a bundle, a tensor's axes may be stored in any order.
+        self.bundle: Bundle | None = None
+        self.flags: Flags | None = None
         self.fence: Fence | None = None  # If it has CUDA tensors; then `done` means queued.
         self.done = False
         self.error: BaseException | None = None
@@ -103,6 +111,23 @@ class Request:
         # allgather: each tensor's rows by rank. alltoall: rows received from each rank.
         # join: the rank that joined last.
         self.answer: Any = None
+
+    def again(self, tensors: Sequence[Tensor], context: dict[str, int | str] | None) -> "Request":
+        """A copy, in place on `tensors`, of a request that has no context and is not submitted."""
+        request = object.__new__(Request)
+        vars(request).update(vars(self))
+        request.inputs = request.outputs = tensors
+        request.context = context or {}
+        request.digest ^= _digest_of_context(context)
+        return request
+
+    def unbundle(self) -> None:
+        """Make it a request like any other."""
+        if self.bundle:
+            self.inputs = self.outputs = [
+                t if t.is_contiguous() else t.as_strided((t.numel(),), (1,)) for t in self.inputs
+            ]
+            self.bundle = None
 
     @property
     def on_gpu(self) -> bool:

@@ -28,11 +28,18 @@ class Reduction(NamedTuple):
     wire: torch.dtype | None = None  # What may cross between hosts or devices, if narrower.
 
     @classmethod
-    def of(cls, op: str | None, ranks: int, prescale: float, postscale: float) -> "Reduction":
+    def of(
+        cls,
+        op: str | None,
+        ranks: int,
+        prescale: float,
+        postscale: float,
+        wire: torch.dtype | None = None,
+    ) -> "Reduction":
         """An "average" is a sum that is divided by `ranks`."""
         if op == "average":
-            return cls("sum", ranks, prescale, postscale)
-        return cls(op or "sum", 1, prescale, postscale)
+            return cls("sum", ranks, prescale, postscale, wire)
+        return cls(op or "sum", 1, prescale, postscale, wire)
 
 
 def fold(

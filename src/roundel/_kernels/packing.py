@@ -25,26 +25,39 @@ def aligned(count: int) -> int:
     return -(-count // ALIGNMENT) * ALIGNMENT
 
 
-@functools.lru_cache(maxsize=1024)
-def _offsets(lengths: tuple[int, ...]) -> tuple[int, ...]:
-    return (0, *accumulate(map(aligned, lengths[:-1])))
+class Layout:
+    """The places of some tensors in a flat buffer. Hashed by identity, which is quick."""
+
+    def __init__(self, dtype: torch.dtype, lengths: tuple[int, ...], stride: int) -> None:
+        self.dtype, self.lengths = dtype, lengths
+        steps = [stride or aligned(length) for length in lengths[:-1]]
+        self.offsets = (0, *accumulate(steps))
+        self.length = self.offsets[-1] + lengths[-1]
+
+
+_layout = functools.lru_cache(maxsize=1024)(Layout)
 
 
 class Bundle:
     """Contiguous tensors, and the place of each in a flat buffer. The gaps hold anything.
 
     With `raw`, the elements are bytes and the tensors may differ in dtype. With `stride`, the
-    tensors start that far apart.
+    tensors start that far apart. `layout` is that of an earlier bundle of tensors like these.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], *, raw: bool = False, stride: int = 0) -> None:
-        self.tensors = tensors
-        self.dtype = torch.uint8 if raw else tensors[0].dtype
-        self.lengths = tuple([t.nbytes for t in tensors] if raw else map(Tensor.numel, tensors))
-        self.offsets = (
-            tuple(range(0, stride * len(tensors), stride)) if stride else _offsets(self.lengths)
-        )
-        self.length = self.offsets[-1] + self.lengths[-1]
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        *,
+        raw: bool = False,
+        stride: int = 0,
+        layout: Layout | None = None,
+    ) -> None:
+        if layout is None:
+            lengths = tuple([t.nbytes for t in tensors] if raw else map(Tensor.numel, tensors))
+            layout = _layout(torch.uint8 if raw else tensors[0].dtype, lengths, stride)
+        self.tensors, self.layout = tensors, layout
+        self.dtype, self.offsets, self.length = layout.dtype, layout.offsets, layout.length
         self._addresses: tuple[int, ...] | None = None
 
     def addresses(self) -> tuple[int, ...]:
@@ -52,20 +65,20 @@ class Bundle:
             self._addresses = tuple(map(Tensor.data_ptr, self.tensors))
         return self._addresses
 
-    def beside(self, start: int, flat: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """The pieces of the tensors from `start` on, and the same stretches of `flat`."""
+    def beside(self, start: int, flat: Tensor) -> tuple[int, list[Tensor], list[Tensor]]:
+        """The first tensor from `start` on, its and the next ones' pieces, and those of `flat`."""
         pieces, places = [], []
-        stop = start + len(flat)
-        for index in range(bisect_right(self.offsets, start) - 1, len(self.offsets)):
+        stop, head = start + len(flat), bisect_right(self.offsets, start) - 1
+        for index in range(head, len(self.offsets)):
             offset, tensor = self.offsets[index], self.tensors[index]
             if offset >= stop:
                 break
-            first, end = max(offset, start), min(offset + self.lengths[index], stop)
-            if end > first:
-                whole = tensor.as_strided((tensor.numel(),), (1,)).view(self.dtype)
-                pieces.append(whole[first - offset : end - offset])
-                places.append(flat[first - start : end - start])
-        return pieces, places
+            first, end = max(offset, start), min(offset + self.layout.lengths[index], stop)
+            end = max(first, end)
+            whole = tensor.as_strided((tensor.numel(),), (1,)).view(self.dtype)
+            pieces.append(whole[first - offset : end - offset])
+            places.append(flat[first - start : end - start])
+        return head, pieces, places
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -81,23 +94,39 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         )
 
 
-def _check(tensors: Sequence[Tensor], nonfinite: Tensor | None) -> None:
-    if nonfinite is not None:
-        for tensor in tensors:
-            nonfinite |= ~tensor.isfinite().all()
+def peaks(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The largest magnitude in each, or NaN."""
+    tensors = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
+    if all(tensor.is_cpu and not tensor.is_complex() for tensor in tensors):  # Their norm is slow.
+        return [torch.maximum(-low, high) for low, high in map(torch.aminmax, tensors)]
+    return list(torch._foreach_norm(tensors, math.inf))
+
+
+def _check(head: int, tensors: Sequence[Tensor], nonfinite: Tensor | None) -> None:
+    if nonfinite is None or not tensors:
+        return
+    device = tensors[0].device
+    found = ~torch.stack([peak.to(device) for peak in peaks(tensors)]).isfinite()
+    # In the stream's order, since an earlier piece of the same tensor may be yet to set its word.
+    words = nonfinite.to(device, non_blocking=True)
+    if words.dim():
+        words[head : head + len(found)].bitwise_or_(found)
+    else:
+        words.bitwise_or_(found.any())
+    nonfinite.copy_(words, non_blocking=True)
 
 
 class Packer:
     """The plain PyTorch twin of `packing_triton.TritonPacker`, which falls back on it.
 
-    Where `nonfinite` is given, it is one int32. It becomes 1 if a value, as it is written, is
-    infinite or NaN, and is left as it is otherwise.
+    `nonfinite` is one int32, or a row with one for each of the bundle's tensors, on the device or
+    in pinned memory. A word becomes 1 if a value, as it is written, is infinite or NaN, and is left
+    as it is otherwise.
     """
 
-    def scan(self, bundle: Bundle) -> Tensor:
-        """An int64 for each tensor: 1 if it has a value that is infinite or NaN, else 0."""
-        tensors = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in bundle.tensors]
-        return (~torch.stack(torch._foreach_norm(tensors, math.inf)).isfinite()).long()
+    def scan(self, bundle: Bundle, nonfinite: Tensor) -> None:
+        """Only check. Here the tensors may have any strides, dtypes and devices."""
+        _check(0, bundle.tensors, nonfinite)
 
     def pack(
         self,
@@ -108,13 +137,13 @@ class Packer:
         nonfinite: Tensor | None = None,
     ) -> None:
         """Fill `flat` with `source` from `start` on, scaled as `how` says."""
-        pieces, places = source.beside(start, flat)
+        head, pieces, places = source.beside(start, flat)
         if how == COPY and source.dtype == flat.dtype:
             copy_all(places, pieces)
         else:
             for piece, place in zip(pieces, places, strict=True):
                 fold_in_torch(place, [piece], how)
-        _check(places, nonfinite)
+        _check(head, places, nonfinite)
 
     def unpack(
         self,
@@ -130,9 +159,9 @@ class Packer:
         if len(flats) > 1 or weights or how != COPY or folded.dtype != target.dtype:
             folded = torch.empty_like(folded, dtype=target.dtype)
             fold_in_torch(folded, flats, how, weights)
-        pieces, places = target.beside(start, folded)
+        head, pieces, places = target.beside(start, folded)
         copy_all(pieces, places)
-        _check(places, nonfinite)
+        _check(head, places, nonfinite)
 
 
 def has_kernel(listed: torch.dtype, flat: torch.dtype, copying: bool) -> bool:

@@ -1,13 +1,14 @@
 """One Triton launch that packs or unpacks a whole list of tensors. `packing.py` has the twin.
 
-Each tensor is cut into blocks, and a program finds its block's tensor in a table. The tables
-live on the device and are kept, since a training loop shows the same addresses at every step.
+Each tensor is cut into blocks, and a program finds its block's tensor in a table. The tables live
+on the device and are kept, since a training loop shows the same lengths at every step.
 """
 
 import functools
+import threading
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -17,14 +18,15 @@ import triton.language as tl
 from torch import Tensor
 
 from roundel._kernels.fold import Reduction
-from roundel._kernels.packing import ALIGNMENT, COPY, Bundle, Packer, has_kernel
+from roundel._kernels.packing import ALIGNMENT, COPY, Bundle, Layout, Packer, has_kernel
 
 _BLOCK_BYTES = 8192  # Of the wider of the two dtypes.
 _WARPS = 4
 _INLINE_BYTES = 2**16  # Up to here, CUDA copies unpinned memory without waiting for the stream.
+_MOST_ROWS = 32
 _STEP = tl.constexpr(512)
-# Arguments that must not change the compiled code, since `_run` keeps one kernel for each variant.
-_VARYING = ["nonfinite", "tensors", "flats", "first_block", "start", "count", "crooked"]
+# Arguments that must not change the compiled code, since one kernel is kept for each variant.
+_VARYING = ["nonfinite", "spread", "tensors", "flats", "first_block", "start", "count", "crooked"]
 _compiled: dict[tuple[Any, ...], Any] = {}
 _current_stream = triton.runtime.driver.active.get_current_stream
 _TYPES = {
@@ -115,34 +117,39 @@ def _find(table, tensors, number):  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def _scan(table, tensors, read: tl.constexpr, block: tl.constexpr):  # type: ignore[no-untyped-def]
-    """`table` is as in `_move`, with a fifth row for the results."""
+def _scan(  # type: ignore[no-untyped-def]
+    table, addresses, nonfinite, spread, tensors, read: tl.constexpr, block: tl.constexpr
+):
+    """The arguments are as in `_move`."""
     own = _find(table, tensors, tl.program_id(0))
     index = (tl.program_id(0) - tl.load(table + own)) * block + tl.arange(0, block)
     mask = index < tl.load(table + 2 * tensors + own)
-    x = tl.load(_pointers(tl.load(table + 3 * tensors + own), index, read, False), mask, 0.0)
+    x = tl.load(_pointers(tl.load(addresses + own), index, read, False), mask, 0.0)
     if tl.max(_is_nonfinite(x).to(tl.int32)):
-        tl.store(table + 4 * tensors + own, 1)
+        tl.store(nonfinite + own * spread, 1)
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def _move(  # type: ignore[no-untyped-def]
-    table, recipe, nonfinite, tensors, flats, first_block,
+    table, recipe, addresses, nonfinite, spread, tensors, flats, first_block,
     start: tl.int64, count: tl.int64, crooked,
     packing: tl.constexpr, read: tl.constexpr, written: tl.constexpr, wide: tl.constexpr,
     op: tl.constexpr, block: tl.constexpr,
 ):  # fmt: skip
-    """`table` has four rows, with each tensor's first block, offset, length and address.
+    """`table` has three rows, with each tensor's first block, offset and length.
 
     `recipe` has the divisor, the last factor, and then each flat buffer's address and factor.
-    The buffers hold `count` elements, from the offset `start` on.
+    The buffers hold `count` elements, from the offset `start` on. `spread` is 1 if `nonfinite` has
+    a word for each tensor, and 0 if they share one.
     """
     number = first_block + tl.program_id(0)
     own = _find(table, tensors, number)
+    if nonfinite is not None:
+        nonfinite += own * spread
     at = (number - tl.load(table + own)) * block
     place = tl.load(table + tensors + own) + at - start
     end = tl.minimum(tl.load(table + 2 * tensors + own) - at, count - place)
-    listed = tl.load(table + 3 * tensors + own)
+    listed = tl.load(addresses + own)
     listed_width: tl.constexpr = (read if packing else written).primitive_bitwidth // 8
     flat_width: tl.constexpr = (written if packing else read).primitive_bitwidth // 8
     listed += at * listed_width
@@ -162,34 +169,51 @@ def _move(  # type: ignore[no-untyped-def]
             )  # fmt: skip
 
 
+def _sendable(host: Tensor) -> Tensor:
+    """What can be copied to the device without a wait, after which `host` may be changed."""
+    return host.pin_memory() if host.nbytes > _INLINE_BYTES else host
+
+
 def _upload(words: "array[int]", device: torch.device) -> Tensor:
-    host = torch.frombuffer(words, dtype=torch.int64)
-    return (host.pin_memory() if host.nbytes > _INLINE_BYTES else host).to(
-        device, non_blocking=True
-    )
+    return _sendable(torch.frombuffer(words, dtype=torch.int64)).to(device, non_blocking=True)
 
 
-@functools.lru_cache(maxsize=1024)
-def _layout(
-    offsets: tuple[int, ...], lengths: tuple[int, ...], block: int
-) -> tuple["array[int]", list[int]]:
-    """A table's first three rows; and each tensor's first block, followed by their number."""
-    firsts = [0, *accumulate([-(-length // block) for length in lengths])]
-    return array("q", [*firsts[:-1], *offsets, *lengths]), firsts
+class _AddressBook:
+    """Rows on the device with the addresses of some bundles of `count` tensors.
+
+    Gradients come back to the same addresses only if nothing else disturbs the allocator, so a new
+    row has to be cheap too: it overwrites the oldest, in the order of the stream.
+    """
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        self.lock = threading.Lock()  # Until a row is used. Two groups may be dealt one stream.
+        self._device = device
+        self._rows: dict[tuple[int, ...], Tensor] = {}
+        self._words = array("q", [0]) * count
+        self._host = torch.frombuffer(self._words, dtype=torch.int64)
+
+    def row(self, addresses: tuple[int, ...]) -> Tensor:
+        rows = self._rows
+        if (row := rows.get(addresses)) is None:
+            if len(rows) < _MOST_ROWS:
+                with torch.inference_mode(False):
+                    row = torch.empty_like(self._host, device=self._device)
+            else:
+                row = rows.pop(next(iter(rows)))
+            self._words[:] = array("q", addresses)
+            rows[addresses] = row.copy_(_sendable(self._host), non_blocking=True)
+        return row
 
 
 # `stream` is in the keys so that a table is filled, read and freed in one stream's order.
 @functools.lru_cache(maxsize=1024)
 def _table(
-    addresses: tuple[int, ...],
-    offsets: tuple[int, ...],
-    lengths: tuple[int, ...],
-    block: int,
-    device: torch.device,
-    stream: int,
-) -> tuple[Tensor, list[int]]:
-    rows, firsts = _layout(offsets, lengths, block)
-    return _upload(rows + array("q", addresses), device), firsts
+    layout: Layout, block: int, device: torch.device, stream: int
+) -> tuple[Tensor, list[int], _AddressBook]:
+    """With it, each tensor's first block, followed by their number."""
+    firsts = [0, *accumulate([-(-length // block) for length in layout.lengths])]
+    table = _upload(array("q", [*firsts[:-1], *layout.offsets, *layout.lengths]), device)
+    return table, firsts, _AddressBook(len(layout.lengths), device)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -208,17 +232,61 @@ def _recipe(
     return _upload(words, device)
 
 
-def _run(kernel: Any, variant: tuple[Any, ...], blocks: int, stream: int, *arguments: Any) -> None:
-    """Launch without Triton's inspection of the arguments, which takes most of a launch's time."""
+def _launcher(kernel: Any, variant: tuple[Any, ...], blocks: int, *arguments: Any) -> Any:
+    """What launches without Triton's inspection of the arguments, which takes most of the time."""
     if (compiled := _compiled.get(variant)) is None:
         # With fused multiply-adds, the last bit would depend on which branch an element takes.
         compiled = _compiled[variant] = kernel.warmup(
             *arguments, grid=(blocks,), num_warps=_WARPS, enable_fp_fusion=False
         )
-    compiled[blocks, 1, 1](*arguments, stream=stream)
+    return compiled[blocks, 1, 1]
 
 
-def _launch(
+@functools.lru_cache(maxsize=1024)
+def _prepare(
+    packing: bool,
+    layout: Layout,
+    start: int,
+    flats: tuple[int, ...],
+    count: int,
+    dtype: torch.dtype,
+    how: Reduction,
+    weights: tuple[float, ...],
+    spread: int | None,
+    device: torch.device,
+    stream: int,
+) -> Callable[[tuple[int, ...], Tensor | None], None]:
+    """A launch of `_move`, which is yet to be given the tensors' addresses and `nonfinite`."""
+    offsets = layout.offsets
+    block = _BLOCK_BYTES // max(layout.dtype.itemsize, dtype.itemsize)
+    table, firsts, book = _table(layout, block, device, stream)
+    head, tail = bisect_right(offsets, start) - 1, bisect_right(offsets, start + count - 1) - 1
+    first = min(firsts[head] + (start - offsets[head]) // block, firsts[head + 1])
+    end = min(firsts[tail] - (offsets[tail] - start - count) // block, firsts[tail + 1])
+    if end <= first:
+        return lambda addresses, nonfinite: None
+    tables = table, _recipe(flats, how, weights, device, stream)
+    crooked = int(bool(start % ALIGNMENT) or any(address % 16 for address in flats))
+    read, written = (layout.dtype, dtype) if packing else (dtype, layout.dtype)
+    wide = tl.float64 if torch.float64 in (read, written) else tl.float32
+    wide = tl.uint8 if dtype == torch.uint8 else wide
+    op = how.op if len(flats) > 1 else "sum"
+    numbers = spread or 0, len(offsets), len(flats), first, start, count, crooked
+    rest = *numbers, packing, _TYPES[read], _TYPES[written], wide, op, block
+    variant = device, packing, read, written, op, spread is None
+    word = None if spread is None else torch.int32  # Here a dtype stands for a tensor.
+    launch = _launcher(_move, variant, end - first, *tables, torch.int64, word, *rest)
+
+    def move(addresses: tuple[int, ...], nonfinite: Tensor | None) -> None:
+        with book.lock:
+            # Triton would ask the driver about each tensor, and takes an address on trust.
+            at = map(Tensor.data_ptr, (*tables, book.row(addresses)))
+            launch(*at, nonfinite, *rest, stream=stream)
+
+    return move
+
+
+def _move_all(
     packing: bool,
     bundle: Bundle,
     start: int,
@@ -228,48 +296,32 @@ def _launch(
     nonfinite: Tensor | None,
 ) -> None:
     flat = flats[0]
-    count, device = flat.numel(), flat.device
-    if not count:
-        return
-    block = _BLOCK_BYTES // max(bundle.dtype.itemsize, flat.dtype.itemsize)
-    stream = _current_stream(device.index)
-    offsets, listed = bundle.offsets, bundle.addresses()
-    table, firsts = _table(listed, offsets, bundle.lengths, block, device, stream)
-    head, tail = bisect_right(offsets, start) - 1, bisect_right(offsets, start + count - 1) - 1
-    first = min(firsts[head] + (start - offsets[head]) // block, firsts[head + 1])
-    end = min(firsts[tail] - (offsets[tail] - start - count) // block, firsts[tail + 1])
-    if end <= first:
-        return
-    addresses = tuple(map(Tensor.data_ptr, flats))
-    recipe = _recipe(addresses, how, tuple(weights), device, stream)
-    crooked = int(bool(start % ALIGNMENT) or any(address % 16 for address in addresses))
-    dtypes = (bundle.dtype, flat.dtype) if packing else (flat.dtype, bundle.dtype)
-    wide: Any = tl.float64 if torch.float64 in dtypes else tl.float32
-    if flat.dtype == torch.uint8:
-        wide, nonfinite = tl.uint8, None
-    op = how.op if len(flats) > 1 else "sum"
-    _run(
-        _move, (device, packing, dtypes, op, nonfinite is None), end - first, stream,
-        table, recipe, nonfinite, len(listed), len(flats), first, start, count, crooked,
-        packing, _TYPES[dtypes[0]], _TYPES[dtypes[1]], wide, op, block,
-    )  # fmt: skip
+    if count := flat.numel():
+        dtype, device = flat.dtype, flat.device
+        nonfinite = None if dtype == torch.uint8 else nonfinite
+        _prepare(
+            packing, bundle.layout, start,
+            tuple(map(Tensor.data_ptr, flats)), count, dtype, how, tuple(weights),
+            None if nonfinite is None else nonfinite.dim(), device, _current_stream(device.index),
+        )(bundle.addresses(), nonfinite)  # fmt: skip
 
 
 class TritonPacker(Packer):
     """The tensors' device must be current."""
 
-    def scan(self, bundle: Bundle) -> Tensor:
+    def scan(self, bundle: Bundle, nonfinite: Tensor) -> None:
         dtype, device = bundle.dtype, bundle.tensors[0].device
         if not has_kernel(dtype, dtype, copying=False):
-            return super().scan(bundle)
-        block, count = _BLOCK_BYTES // dtype.itemsize, len(bundle.tensors)
-        rows, firsts = _layout(bundle.offsets, bundle.lengths, block)
-        # Not kept: on the caller's stream, it would move the next step's gradients elsewhere.
-        table = _upload(rows + array("q", bundle.addresses() + (0,) * count), device)
+            return super().scan(bundle, nonfinite)
+        block, stream = _BLOCK_BYTES // dtype.itemsize, _current_stream(device.index)
+        table, firsts, _ = _table(bundle.layout, block, device, stream)
         if firsts[-1]:
-            stream = _current_stream(device.index)
-            _run(_scan, (device, dtype), firsts[-1], stream, table, count, _TYPES[dtype], block)
-        return table[-count:]
+            # Not from the book, since any thread may scan, and its rows would stay for good among
+            # the caller's gradients.
+            addresses = _upload(array("q", bundle.addresses()), device)
+            numbers = nonfinite.dim(), len(bundle.tensors), _TYPES[dtype], block
+            arguments = table, addresses, nonfinite, *numbers
+            _launcher(_scan, (device, dtype), firsts[-1], *arguments)(*arguments, stream=stream)
 
     def pack(
         self,
@@ -280,7 +332,7 @@ class TritonPacker(Packer):
         nonfinite: Tensor | None = None,
     ) -> None:
         if has_kernel(source.dtype, flat.dtype, how == COPY):
-            _launch(True, source, start, [flat], how, (), nonfinite)
+            _move_all(True, source, start, [flat], how, (), nonfinite)
         else:
             super().pack(source, start, flat, how, nonfinite)
 
@@ -294,6 +346,6 @@ class TritonPacker(Packer):
         nonfinite: Tensor | None = None,
     ) -> None:
         if has_kernel(target.dtype, flats[0].dtype, how == COPY and len(flats) == 1):
-            _launch(False, target, start, flats, how, weights, nonfinite)
+            _move_all(False, target, start, flats, how, weights, nonfinite)
         else:
             super().unpack(target, start, flats, how, weights, nonfinite)

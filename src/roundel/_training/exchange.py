@@ -8,21 +8,27 @@ entry is a count, so the zeros of a rank in join() change nothing.
 import contextlib
 import enum
 from collections.abc import Sequence
+from operator import attrgetter
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from roundel._collectives import start
 from roundel._collectives.handle import Handle
 from roundel._collectives.objects import gather_objects
+from roundel._collectives.routine import Routine
+from roundel._collectives.start import Context
 from roundel._errors import MismatchError, RoundelError, by_rank
+from roundel._training.dispatch import Dispatcher, all_go_in_place, goes_in_place
 from roundel._training.finite import Watch
-from roundel._training.internals import SOLE_USER, memory_users
 from roundel._training.options import Options
 from roundel._training.plan import Bucket, Plan, Slot
 from roundel._training.sparse import reduce_sparse
+
+_GRAD = attrgetter("grad")
 
 
 class _Mark(enum.IntEnum):
@@ -71,29 +77,14 @@ class Exchange:
         self._options = options
         self._context = context
         self._watch, self._step = watch, step
+        self._dispatcher = Dispatcher(self._name, plan.process_set, options, context, watch, step)
         self._flights: dict[Bucket, _Flight] = {}
         self._marks: dict[int, int] = {}
-        self._tally: Handle[list[Any]] | None = None
+        self._tally: tuple[Handle[None], NDArray[np.int64]] | None = None
 
     @property
     def begun(self) -> bool:
         return bool(self._flights)
-
-    def _reduce(self, tensors: list[Tensor], what: str, **more: Any) -> Handle[Any]:
-        options = self._options
-        return start.allreduce(
-            tensors,
-            op=options.op,
-            name=f"{self._name}, {what}",
-            prescale=1 / options.predivide,
-            postscale=options.predivide,
-            compression=options.compression,
-            process_set=self.plan.process_set,
-            in_place=True,
-            under_join=options.under_join,
-            context=self._context,
-            **more,
-        )
 
     def send(self, bucket: Bucket, *, early: bool = False, needed: bool = False) -> None:
         """Start to reduce `bucket`. Unless it is `needed`, one with no gradient is held back.
@@ -101,30 +92,19 @@ class Exchange:
         If it leaves `early`, its gradients are taken from their parameters until the end, so that
         autograd cannot add to one that is in flight.
         """
-        grads = [parameter.grad for parameter in bucket.parameters]
-        views: list[Any] = []
+        tensors = grads = list(map(_GRAD, bucket.parameters))
         staged: dict[int, Tensor] = {}
-        irregular = []
-        for slot, grad in zip(bucket.slots, grads, strict=True):
-            # Autograd may share a gradient's memory with another, or with one that it still reads.
-            if grad is not None and not grad.is_sparse and memory_users(grad) == SOLE_USER:
-                view = grad.permute(slot.axes) if slot.axes else grad
-                if view.is_contiguous():
-                    views.append(view)
-                    continue
-            irregular.append(len(views))
-            views.append(None)
-        empty = {i for i in irregular if not self._travels_dense(bucket.slots[i], grads[i])}
-        if len(empty) == len(grads) and not needed:
-            return
-        for i in irregular:
-            slot, staged[i] = bucket.slots[i], _zeros(bucket.parameters[i])
-            if i not in empty:
-                staged[i].add_(grads[i].detach())  # type: ignore[union-attr]
-            views[i] = staged[i].permute(slot.axes) if slot.axes else staged[i]
-        self._watch.scan(self._step, bucket.labels, views)
-        what = f"bucket {bucket.number}"
-        handle = self._reduce(views, what, labels=bucket.labels, blocking=not early, vouched=True)
+        if not all_go_in_place(bucket, grads):
+            irregular = [i for i, s in enumerate(bucket.slots) if not goes_in_place(s, grads[i])]
+            empty = {i for i in irregular if not self._travels_dense(bucket.slots[i], grads[i])}
+            if len(empty) == len(grads) and not needed:
+                return
+            for i in irregular:
+                staged[i] = _zeros(bucket.parameters[i])
+                if i not in empty:
+                    staged[i].add_(grads[i].detach())
+            tensors = [staged.get(i, grad) for i, grad in enumerate(grads)]
+        handle = self._dispatcher.send(bucket, tensors, blocking=not early)
         self._flights[bucket] = _Flight(handle, grads, staged, early)
         if early:
             for parameter in bucket.parameters:
@@ -147,7 +127,7 @@ class Exchange:
                 for slot in bucket.slots if self._marks else ():
                     self._marks.pop(slot.index, None)  # From an attempt that was held back.
                 self.send(bucket)
-            elif flight.taken:
+            elif flight.taken and set(map(type, map(_GRAD, bucket.parameters))) != {NoneType}:
                 for slot in bucket.slots:
                     if (grad := slot.parameter.grad) is not None:
                         self._marks[slot.index] = self._marks.get(slot.index, 0) + _Mark.LATE
@@ -155,24 +135,23 @@ class Exchange:
 
     def send_tally(self, counts: Sequence[int], *, backward: str = "ended") -> None:
         """Start the tally. The caller's `counts` are summed along with it."""
-        words = np.zeros(len(self.plan.slots) + 1 + len(counts), np.int64)
-        words[len(self.plan.slots) :] = 1, *counts
-        words[list(self._marks)] = list(self._marks.values())
-        self._tally = start.allreduce(
-            [words],
-            op="sum",
-            name=self._name,
-            process_set=self.plan.process_set,
-            in_place=True,
-            context=self._context | {"backward": backward, "the parameters": self.plan.digest},
-            blocking=True,
-        )
+        plan = self.plan
+        words = np.zeros(len(plan.slots) + 1 + len(counts), np.int64)
+        words[len(plan.slots) :] = 1, *counts
+        if self._marks:
+            words[list(self._marks)] = list(self._marks.values())
+        tensors = [torch.from_numpy(words)]
+        if not plan.tally or plan.tally.name != self._name:
+            plan.tally = Routine(tensors, self._name, plan.process_set, "sum", under_join="active")
+        context: Context = self._context | {"backward": backward, "the parameters": plan.digest}
+        self._tally = plan.tally.start(tensors, context, blocking=True)[0], words
 
     def finish(self) -> tuple[int, list[int]]:
         """Leave the results in the parameters. Returns the active ranks and the summed counts."""
         assert self._tally is not None
         try:
-            (tally,) = self._tally.wait()
+            handle, tally = self._tally
+            handle.wait()
             slots = self.plan.slots
             active, *counts = tally[len(slots) :].tolist()
             marks = {int(i): int(tally[i]) for i in tally[: len(slots)].nonzero()[0]}
@@ -228,7 +207,7 @@ class Exchange:
             for total, extra in zip(totals, extras.values(), strict=True):
                 if extra is not None:
                     total.add_(extra)
-            self._reduce(totals, "late gradients", blocking=True).wait()
+            self._dispatcher.reduce(totals, "late gradients", blocking=True).wait()
             for slot, total in zip(extras, totals, strict=True):
                 before = slot.parameter.grad
                 if before is not None and before.is_sparse:
@@ -256,7 +235,7 @@ class Exchange:
         unanswered = set().union(*(numbers for numbers, _ in everyone.values())) - sent
         for number in sorted(unanswered):
             with contextlib.suppress(MismatchError):
-                self._reduce([torch.empty(0)], f"bucket {number}", blocking=True).wait()
+                self._dispatcher.reduce([torch.empty(0)], f"bucket {number}", blocking=True).wait()
         self._give_back()
         return {rank: description for rank, (_, description) in everyone.items()}
 
@@ -280,6 +259,6 @@ class Exchange:
         assert self._tally is not None
         self._flights = {b: flight._replace(taken=False) for b, flight in self._flights.items()}
         try:
-            self._tally.wait()
+            self._tally[0].wait()
         finally:
             self._drain()

@@ -1,6 +1,5 @@
 """Finds where a non-finite gradient began, before a reduction spreads it to every rank."""
 
-import math
 from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
@@ -13,7 +12,8 @@ from roundel._collectives import start
 from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet
 from roundel._errors import name_ranks
-from roundel._kernels.packing import Bundle, fused_packer
+from roundel._kernels.flags import Flags
+from roundel._kernels.packing import peaks
 from roundel._kernels.scan import first_non_finite
 from roundel._log import log
 
@@ -25,31 +25,13 @@ class _Finding(NamedTuple):
 
 
 class _Scan(NamedTuple):
+    step: int
     names: Sequence[str]
-    flags: Tensor  # On the GPU: whether each gradient has a value that is not finite.
+    flags: Flags
 
 
 def _values(grad: Tensor) -> Tensor:
     return grad._values() if grad.is_sparse else grad
-
-
-def _peaks(grads: Sequence[Tensor]) -> list[Tensor]:
-    """The largest magnitude in each, or NaN."""
-    grads = [grad if grad.numel() else grad.new_zeros(1) for grad in grads]
-    if all(grad.is_cpu and not grad.is_complex() for grad in grads):  # Their norm is slow.
-        return [torch.maximum(-low, high) for low, high in map(torch.aminmax, grads)]
-    return list(torch._foreach_norm(grads, math.inf))
-
-
-def _flags(grads: Sequence[Tensor]) -> Tensor:
-    """Of CUDA gradients. A usual bucket takes one launch, and makes no tensor for each gradient."""
-    device = grads[0].device
-    kinds = set(map(attrgetter("dtype"), grads)), set(map(Tensor.get_device, grads))
-    if len(kinds[0]) == len(kinds[1]) == 1 and all(map(Tensor.is_contiguous, grads)):
-        with torch.cuda.device(device.index):
-            if not isinstance(packer := fused_packer(device), str):
-                return packer.scan(Bundle(grads))
-    return (~torch.stack([peak.to(device) for peak in _peaks(grads)]).isfinite()).long()
 
 
 class Watch:
@@ -63,30 +45,37 @@ class Watch:
         self.warned = False
         self._found: _Finding | None = None
         self._scans: list[_Scan] = []
-        self._arriving: deque[tuple[int, Sequence[str], Tensor, torch.Event]] = deque()
+        self._arriving: deque[_Scan] = deque()  # Of gradients that an update has used.
         self._verdict: tuple[str, bool] | None = None  # The message, and whether to log it here.
 
     def begin(self) -> None:
         """A new reduction starts."""
         self._scans = []
 
+    @property
+    def looking(self) -> bool:
+        return not (self.warned or self._found)
+
     def scan(self, step: int, names: Sequence[str], grads: Sequence[Tensor]) -> None:
         """Look at this rank's own gradients, in the order in which backward made them."""
-        if self.warned or self._found:
+        if not self.looking or not grads:
             return
         if not any(map(attrgetter("is_cpu"), grads)):
-            if grads:
-                self._scans.append(_Scan(names, _flags(grads)))
+            (flags := Flags(len(grads))).scan(grads)
+            self.expect(step, names, flags)
         elif (index := first_non_finite(grads)) is not None:
             self._found = _Finding(step, names[index], False)
 
+    def expect(self, step: int, names: Sequence[str], flags: Flags) -> None:
+        """In the place of a scan: a GPU sets these flags as it sends the gradients."""
+        self._scans.append(_Scan(step, names, flags))
+
     def alarmed(self, *, wait: bool = False) -> bool:
         """Whether this rank has something to tell the others."""
-        while self._arriving and not self._found and (wait or self._arriving[0][3].query()):
-            step, names, flags, arrived = self._arriving.popleft()
-            arrived.synchronize()
-            if any(found := flags.tolist()):
-                self._found = _Finding(step, names[found.index(1)], True)
+        while self._arriving and not self._found and self._arriving[0].flags.arrived(wait=wait):
+            step, names, flags = self._arriving.popleft()
+            if (index := flags.first()) is not None:
+                self._found = _Finding(step, names[index], True)
         return self._found is not None
 
     def confer(self, alarms: int, name: str, process_set: ProcessSet) -> None:
@@ -116,20 +105,11 @@ class Watch:
         """The gradients will not be used."""
         self._scans, self._verdict = [], None
 
-    def apply(self, step: int) -> None:
+    def apply(self) -> None:
         """An update uses the gradients."""
+        self._arriving += self._scans
+        self._scans = []
         self._warn()
-        scans, self._scans = self._scans, []
-        by_device: dict[int, tuple[list[str], list[Tensor]]] = {}
-        for scan in scans:
-            names, flags = by_device.setdefault(scan.flags.get_device(), ([], []))
-            names += scan.names
-            flags.append(scan.flags)
-        for device, (names, flags) in by_device.items():
-            copy = torch.cat(flags).to("cpu", non_blocking=True)
-            self._arriving.append(
-                (step, names, copy, torch.cuda.current_stream(device).record_event())
-            )
 
     def _warn(self) -> None:
         if self._verdict and not self.warned:
@@ -151,8 +131,8 @@ def overflow_together(
     device = parameters[0].device
     grads = [_values(p.grad).detach() for p in parameters if p.grad is not None]
     # Zero times a peak is zero, or NaN: a flag that survives the sum, and adds nothing if clear.
-    peaks = [peak.to(device) for peak in _peaks(grads)] if grads else []
-    flag = (torch.stack(peaks) * 0).sum().float() if peaks else torch.zeros((), device=device)
+    found = [peak.to(device) for peak in peaks(grads)] if grads else []
+    flag = (torch.stack(found) * 0).sum().float() if found else torch.zeros((), device=device)
     start.allreduce(
         [flag], op="sum", name=name, process_set=process_set, in_place=True, blocking=True
     ).wait()

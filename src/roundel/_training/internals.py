@@ -3,7 +3,7 @@
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -106,15 +106,18 @@ def has_other_hooks(parameter: Tensor) -> bool:
     return len(parameter._post_accumulate_grad_hooks or ()) > 1
 
 
-def memory_users(tensor: Tensor) -> int:
-    """Grows by one for each other tensor that shares the memory of this one."""
-    return torch._C._storage_Use_Count(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+def _most_users(tensors: Iterable[Tensor]) -> int:
+    storages = map(torch._C._storage_address, tensors)  # type: ignore[attr-defined]
+    return max(map(torch._C._storage_Use_Count, storages))
 
 
-SOLE_USER = memory_users(torch.empty(1, device="cpu"))
+_SOLE_USER = _most_users([torch.empty(1, device="cpu")])
 
 
-def stream_of(tensor: Tensor) -> tuple[int, int]:
-    """Identifies the stream on which work for the tensor's device is being queued."""
-    device = tensor.get_device()
-    return device, 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
+def unshared(tensors: Iterable[Tensor]) -> bool:
+    """Whether no other tensor shares the memory of any of these strided ones."""
+    return _most_users(tensors) == _SOLE_USER
+
+
+raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # Not in a CPU build.
+"""Identifies the stream on which work for the GPU of this index is being queued."""

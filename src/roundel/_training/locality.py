@@ -21,9 +21,12 @@ class Locality:
 
 
 _marked = WeakIdKeyDictionary()
+changes = 0  # Saves an optimizer from asking each parameter at each step.
 
 
 def set_locality(parameter: Tensor, locality: Locality) -> None:
+    global changes
+    changes += locality_of(parameter) != locality
     parameter._roundel_locality = locality  # type: ignore[attr-defined]
     _marked[parameter] = locality
 

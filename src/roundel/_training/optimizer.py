@@ -124,7 +124,7 @@ class Distributed(Optimizer):
             if hasattr(self, "found_inf"):  # GradScaler leaves the skipping to a fused optimizer.
                 reducer.ledger.watch.discard()
             else:
-                reducer.ledger.watch.apply(reducer.ledger.steps)
+                reducer.ledger.watch.apply()
 
     @eager
     def _after_update(self) -> None:

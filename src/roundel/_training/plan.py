@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from roundel._collectives.process_set import ProcessSet
+from roundel._collectives.routine import Routine
 from roundel._engine.job import Job
 from roundel._engine.request import hash64
 from roundel._training.locality import locality_of, replicas_of
@@ -16,6 +18,7 @@ from roundel._training.options import Options
 # Small enough that a 1 Gbit/s link starts early and ends soon after backward. On a GPU, links are
 # faster and each launch costs the host more.
 CPU_BUCKET_BYTES, GPU_BUCKET_BYTES = 4 * 2**20, 64 * 2**20
+_LAST_SHARE = 8  # The first layers' bucket is this many times smaller.
 
 
 class Slot:
@@ -48,6 +51,25 @@ class Bucket:
         self.parameters = [slot.parameter for slot in slots]
         self.labels = tuple(slot.name for slot in slots)
         self.unfrozen = frozenset(id(p) for p in self.parameters if p.requires_grad)
+        self.routine: Routine | None = None  # As it last travelled.
+        self._axes = [(i, slot.axes) for i, slot in enumerate(slots) if slot.axes]
+        self._permuted = [bool(slot.axes) for slot in slots]
+        self._usual = [not axes for axes in self._permuted], self._geometry(self.parameters)
+
+    def _geometry(self, tensors: Sequence[Tensor]) -> list[object]:
+        permuted = list(compress(tensors, self._permuted))
+        return [*map(Tensor.size, permuted), *map(Tensor.stride, permuted)]
+
+    def laid_out_as_usual(self, grads: Sequence[Tensor]) -> bool:
+        """Whether `in_memory_order` is sure to give contiguous views, without making them."""
+        return (list(map(Tensor.is_contiguous, grads)), self._geometry(grads)) == self._usual
+
+    def in_memory_order(self, grads: Sequence[Tensor]) -> list[Tensor]:
+        """Views that are contiguous if the gradients are laid out as their parameters are."""
+        views = list(grads)
+        for i, axes in self._axes:
+            views[i] = views[i].permute(axes)
+        return views
 
 
 class Plan:
@@ -63,6 +85,11 @@ class Plan:
         self.slots = [slot for slots in cuts for slot in slots]
         for index, slot in enumerate(self.slots):
             slot.index = index
+        # The first layers' bucket fills as backward ends. If it is small, it leaves with the tally.
+        last = self.buckets[-1].parameters if self.buckets else []
+        small = last and sum(p.nbytes for p in last) <= _limit(last[0], options) // _LAST_SHARE
+        self.early_buckets = self.buckets[:-1] if small else self.buckets
+        self.tally: Routine | None = None
         self.description = {slot.name: slot.describe() for slot in self.slots}
         self.digest = hash64(repr([self.description, [len(slots) for slots in cuts]]).encode())
 
@@ -91,6 +118,10 @@ def make_plans(
     return [Plan(ranks, slots, trained, options) for ranks, slots in held.items()], special
 
 
+def _limit(parameter: Tensor, options: Options) -> int:
+    return options.bucket_bytes or (CPU_BUCKET_BYTES if parameter.is_cpu else GPU_BUCKET_BYTES)
+
+
 def _cut(slots: list[Slot], options: Options) -> list[list[Slot]]:
     groups, cuts = options.groups, []
     if isinstance(groups, int):
@@ -104,14 +135,14 @@ def _cut(slots: list[Slot], options: Options) -> list[list[Slot]]:
     rest = []
     for slot in reversed(left.values()):
         p = slot.parameter
-        limit = options.bucket_bytes or (CPU_BUCKET_BYTES if p.is_cpu else GPU_BUCKET_BYTES)
+        limit = _limit(p, options)
         if p.nbytes >= limit:  # Alone, it costs nothing if it turns out unused or sparse.
             rest.append([slot])
             continue
         members, room = filling.get((p.device, p.dtype), ([], 0))
         if not members or p.nbytes > room:
             # The first layers' bucket cannot leave before backward ends, so it is a small one.
-            members, room = [], limit if members else limit // 8
+            members, room = [], limit if members else limit // _LAST_SHARE
             rest.append(members)
         members.append(slot)
         filling[p.device, p.dtype] = members, room - p.nbytes

@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -25,10 +26,9 @@ from roundel._collectives.process_set import ProcessSet
 from roundel._engine.job import Job
 from roundel._errors import MismatchError
 from roundel._log import log
-from roundel._training import internals, replicas
+from roundel._training import internals, locality, replicas
 from roundel._training.countdown import Countdown
 from roundel._training.internals import graph_task
-from roundel._training.locality import locality_of
 from roundel._training.options import Options
 from roundel._training.plan import Plan, Slot, make_plans, overlap_pays
 from roundel._training.reduction import Ledger, Reduction, named_weights
@@ -36,6 +36,7 @@ from roundel._training.reduction import Ledger, Reduction, named_weights
 REDUCE_ALONE = False
 """For measurements: set it before wrapping, and a job of one does all the work of a larger one."""
 
+_TRAITS = Tensor.data_ptr, attrgetter("requires_grad"), attrgetter("dtype")
 _serials = itertools.count()
 _reducers: "weakref.WeakValueDictionary[int, Reducer]" = weakref.WeakValueDictionary()
 _owners: "weakref.WeakValueDictionary[int, Reducer]" = weakref.WeakValueDictionary()  # By id().
@@ -46,10 +47,18 @@ def _no_pass() -> None:
     return None
 
 
-def _on_gradient(reducer: "weakref.ref[Reducer]", parameter: Tensor) -> None:
+def _on_gradient(reference: "weakref.ref[Reducer]", parameter: Tensor) -> None:
+    """Autograd has added to this parameter's gradient. For most, this is the only Python call."""
     # Compiled autograd traces its hooks and runs no callback, so there step() does the work.
-    if not is_dynamo_compiling() and (found := reducer()):
-        found.arrive(parameter)
+    if is_dynamo_compiling() or not (reducer := reference()):
+        return
+    if graph_task() != reducer._task:
+        with reducer._lock:
+            if graph_task() != reducer._task:
+                reducer._enter()
+    if (countdown := reducer._countdown) and (id(parameter) in countdown.awaited or countdown.full):
+        with reducer._lock:
+            countdown.arrive(parameter)
 
 
 def reducers_in_job() -> list["Reducer"]:
@@ -169,9 +178,7 @@ class Reducer:
         key: object = (hooked, list(map(id, listed)))
         if self.active:
             try:
-                key = [
-                    (id(p), p.data_ptr(), p.requires_grad, p.dtype, locality_of(p)) for p in listed
-                ]
+                key = key, locality.changes, [[*map(trait, listed)] for trait in _TRAITS]
             except ValueError:  # A lazy module has not run yet.
                 key = object()
         if key != self._key:
@@ -229,15 +236,6 @@ class Reducer:
                 reducer._key = None
                 if successor not in (reducer, *reducer.partners) and reducer.optimizer():
                     reducer.partners.append(successor)  # Keeps it alive until the next plan.
-
-    def arrive(self, parameter: Tensor) -> None:
-        """Autograd has added to this parameter's gradient."""
-        if self._countdown or graph_task() != self._task:
-            with self._lock:
-                if graph_task() != self._task:
-                    self._enter()
-                if self._countdown:
-                    self._countdown.arrive(parameter)
 
     def _enter(self) -> None:
         """The first gradient of a backward pass, which may be nested in one already seen."""
@@ -358,6 +356,8 @@ def _differentiable(parameter: Tensor) -> bool:
 
 
 def _finish_all(reducers: list[Reducer]) -> None:
+    if len(reducers) == 1:
+        return reducers[0]._finish()
     with contextlib.ExitStack() as stack:  # Each is finished, even if an earlier one raises.
         for reducer in sorted(reducers, key=lambda reducer: -reducer._serial):
             stack.callback(reducer._finish)

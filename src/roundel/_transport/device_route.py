@@ -52,6 +52,24 @@ def _step(capacity: int, *dtypes: torch.dtype) -> int:
     return capacity // max(dtype.itemsize for dtype in dtypes) // ALIGNMENT * ALIGNMENT
 
 
+@functools.lru_cache(maxsize=256)
+def _flat_plan(
+    how: Reduction,
+    source: torch.dtype,
+    target: torch.dtype,
+    size: int,
+    capacity: int,
+    compress: bool,
+) -> tuple[Stages, int]:
+    """The stages of a reduction without a hierarchy, and how many elements travel at a time."""
+    narrows = how.wire and how.op == "sum" and target.is_floating_point and target.itemsize > 2
+    if narrows and compress:
+        stages = plan_stages(how, source, target, [1] * size, 0)
+    else:
+        stages = Stages(COPY, source, (), how, how, target, None)
+    return stages, _step(capacity, stages.wire, stages.result)
+
+
 def _typed(data: Tensor, dtype: torch.dtype) -> Tensor:
     return data.view(dtype) if data.numel() else data.new_empty(0, dtype=dtype)
 
@@ -77,28 +95,30 @@ class DeviceRoute:
         self._fabric = fabric
         self._tiers = tiers
         self._packer = packer
-        self._compress = compress
+        self._shape = fabric.size, fabric.capacity, compress
         self._nonfinite = nonfinite
 
-    def _flat_stages(self, how: Reduction, source: torch.dtype, target: torch.dtype) -> Stages:
-        narrows = how.wire and how.op == "sum" and target.is_floating_point and target.itemsize > 2
-        if narrows and self._compress:
-            return plan_stages(how, source, target, [1] * self._fabric.size, 0)
-        return Stages(COPY, source, (), how, how, target, None)
-
-    def _pack(self, source: Bundle, start: int, how: Reduction, flat: Tensor) -> None:
-        watched = self._nonfinite if flat.is_floating_point() else None
-        self._packer.pack(source, start, flat, how, watched)
+    def _pack(
+        self, source: Bundle, start: int, how: Reduction, flags: Tensor | None, flat: Tensor
+    ) -> None:
+        if flags is None and flat.is_floating_point():
+            flags = self._nonfinite
+        self._packer.pack(source, start, flat, how, flags)
 
     def allreduce(self, sources: list[Tensor], targets: list[Tensor], how: Reduction) -> None:
         source = Bundle(sources)
         target = source if all(map(operator.is_, sources, targets)) else Bundle(targets)
+        self.reduce(source, target, how)
+
+    def reduce(
+        self, source: Bundle, target: Bundle, how: Reduction, flags: Tensor | None = None
+    ) -> None:
+        """An allreduce. `flags` has a word for each source, to set if it is sent as not finite."""
         if self._tiers and not needs_one_stage(how, source.dtype):
-            return self._allreduce_in_tiers(self._tiers, source, target, how)
-        stages = self._flat_stages(how, source.dtype, target.dtype)
-        step = _step(self._fabric.capacity, stages.wire, stages.result)
+            return self._allreduce_in_tiers(self._tiers, source, target, how, flags)
+        stages, step = _flat_plan(how, source.dtype, target.dtype, *self._shape)
         for start in range(0, source.length, step):
-            fill = functools.partial(self._pack, source, start, stages.within)
+            fill = functools.partial(self._pack, source, start, stages.within, flags)
             count = min(step, source.length - start)
             self._reduce(self._fabric, fill, count, stages, target, start)
 
@@ -115,11 +135,12 @@ class DeviceRoute:
         wire, result, unpack = stages.wire, stages.result, self._packer.unpack
         length = count * wire.itemsize
         outbox = fabric.outbox(length)
-        fill(outbox.view(wire))
+        fill(own := outbox.view(wire))
         # A result that is narrowed to travel has other bits, so then the length must not decide.
         small = length * fabric.size <= _ONE_TRADE_BYTES and not stages.widen
         if fabric.free or fabric.size <= 2 or small:
-            terms = [term.view(wire) for term in fabric.trade(outbox, lambda a, b: (0, length))]
+            terms = fabric.trade(outbox, lambda a, b: (0, length))
+            terms = [own if term is outbox else term.view(wire) for term in terms]
             return unpack(target, start, terms, stages.whole, stages.weights)
 
         edges = _cuts(count, fabric.size)
@@ -134,7 +155,7 @@ class DeviceRoute:
         unpack(target, start, [whole.view(result)], stages.widen or COPY)
 
     def _allreduce_in_tiers(
-        self, tiers: Tiers, source: Bundle, target: Bundle, how: Reduction
+        self, tiers: Tiers, source: Bundle, target: Bundle, how: Reduction, flags: Tensor | None
     ) -> None:
         within, across, unpack = tiers.within, tiers.across, self._packer.unpack
         stages = plan_stages(how, source.dtype, target.dtype, tiers.sizes, tiers.island)
@@ -147,7 +168,7 @@ class DeviceRoute:
             count = min(step, source.length - start)
             edges = _cuts(count, tiers.lanes) + [count] * (within.size - tiers.lanes)
             outbox = within.outbox(count * source.dtype.itemsize)
-            self._pack(source, start, COPY, outbox.view(source.dtype))
+            self._pack(source, start, COPY, flags, outbox.view(source.dtype))
             terms = within.trade(outbox, _scattering(edges, source.dtype.itemsize))
             share = edges[within.rank + 1] - edges[within.rank]
             outbox = within.outbox(share * target.dtype.itemsize)
@@ -162,7 +183,10 @@ class DeviceRoute:
     def reducescatter(
         self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
     ) -> None:
-        fabric, stages = self._fabric, self._flat_stages(how, source.dtype, target.dtype)
+        fabric, (stages, _) = (
+            self._fabric,
+            _flat_plan(how, source.dtype, target.dtype, *self._shape),
+        )
         cuts, width = source.view(-1).split_with_sizes(list(counts)), stages.wire.itemsize
         step = min(_step(fabric.capacity // fabric.size, stages.wire), aligned(max(counts))) or 1
 
@@ -172,7 +196,7 @@ class DeviceRoute:
         for at in range(0, max(counts), step):
             outbox = fabric.outbox(fabric.size * step * width)
             pieces = Bundle([cut[at : at + step] for cut in cuts], stride=step)
-            self._pack(pieces, 0, stages.within, outbox.view(stages.wire))
+            self._pack(pieces, 0, stages.within, None, outbox.view(stages.wire))
             terms = fabric.trade(outbox, functools.partial(plan, at))
             terms = [_typed(term, stages.wire) for term in terms]
             self._packer.unpack(Bundle([target]), at, terms, stages.whole, stages.weights)

@@ -90,10 +90,10 @@ class Wired:
         return torch.empty(length, dtype=torch.uint8, device=self._device)
 
     def trade(self, outbox: Tensor, plan: Plan, into: list[Tensor] | None = None) -> list[Tensor]:
-        rank = self.rank
+        rank, whole = self.rank, (0, outbox.numel())
         arrivals, sends, receives = [], [], []
         for other, peer in enumerate(self._peers):
-            outgoing = outbox[slice(*plan(rank, other))]
+            outgoing = outbox if (span := plan(rank, other)) == whole else outbox[slice(*span)]
             if other == rank:
                 arrivals.append(into[rank].copy_(outgoing) if into else outgoing)
                 continue
