@@ -8,6 +8,7 @@ import torch
 from roundel._engine.device import Home
 from roundel._engine.gpu_connection import GpuCard, crowding
 from roundel._transport.topology import Topology
+from roundel.nn._devices.crew import Crew
 
 
 @pytest.mark.parametrize(
@@ -67,6 +68,19 @@ def test_the_scripts_own_choice_holds_on_every_thread(host_with):
     thread.start()
     thread.join()
     assert seen == [3] and cuda.opened == {3}
+
+
+@pytest.mark.parametrize(("scripts", "index"), [(0, 1), (3, 3)])
+def test_a_replica_of_data_parallel_chooses_nothing(host_with, scripts, index):
+    cuda, home = host_with(4), Home(1)
+    torch.cuda.set_device(scripts)
+
+    def replica():
+        torch.cuda.set_device(2)
+        return home.device().index, cuda.current
+
+    assert Crew([replica], str).run() == [(index, 2)]
+    assert home.device().index == cuda.current == index
 
 
 def test_the_first_collective_settles_it(host_with):

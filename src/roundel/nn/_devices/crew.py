@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from roundel._engine import device
 from roundel._errors import MismatchError
 
 _local = threading.local()
@@ -62,6 +63,7 @@ class Crew:
         self.link: Tensor | None = None  # An output of the last meeting, for the next to depend on.
         self._tasks = tasks
         self._label = label
+        self._callers_gpu = device.current_index()
 
     def run(self) -> list[Any]:
         """Run each task on a thread of its own. The first failure is raised when all have ended."""
@@ -83,6 +85,7 @@ class Crew:
 
     def _serve(self, index: int) -> None:
         _local.seat = self, index
+        device.work_for(self._callers_gpu)
         try:
             self.news.put((index, _Ended(self._tasks[index](), None)))
         except BaseException as error:
