@@ -95,10 +95,6 @@ def _time_steps(kinds: list[str], batch: int, turns: int) -> dict[str, list[floa
     return {kind: [seconds / _STEPS for seconds in values] for kind, values in times.items()}
 
 
-def _medians(times: dict[str, list[float]]) -> dict[str, float]:
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
 def _gpu_seconds(call: Callable[[], object], repeats: int = 20) -> float:
     torch.cuda._sleep(20_000_000)  # All launches are queued by the time that the first starts.
     began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -136,8 +132,8 @@ def measure_alone(batch: int, turns: int) -> dict[str, Any]:
     results = {
         "gpu": torch.cuda.get_device_name(),
         "pack": _time_packing(turns),
-        "step": _medians(steps),
-        "added": _medians(added),
+        "step": timing.medians(steps),
+        "added": timing.medians(added),
     }
     dist.destroy_process_group()
     return results
@@ -157,7 +153,7 @@ def measure_sharing(batch: int, turns: int) -> dict[str, Any]:
     }
     results = {
         "allreduce": timing.interleave(contenders, turns=turns),
-        "shared step": _medians(_time_steps(["DDP over Gloo", "Roundel"], batch, 3 * turns)),
+        "shared step": timing.medians(_time_steps(["DDP over Gloo", "Roundel"], batch, 3 * turns)),
     }
     dist.destroy_process_group()
     return results

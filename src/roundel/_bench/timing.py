@@ -19,7 +19,10 @@ def interleave(
     contenders: Contenders, *, turns: int = 15, turn_seconds: float = 0.02
 ) -> dict[str, float]:
     """Seconds for one call of each: the median of what `take_turns` finds."""
-    times = take_turns(contenders, turns=turns, turn_seconds=turn_seconds)
+    return medians(take_turns(contenders, turns=turns, turn_seconds=turn_seconds))
+
+
+def medians(times: Mapping[str, list[float]]) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in times.items()}
 
 

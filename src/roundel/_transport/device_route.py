@@ -183,10 +183,8 @@ class DeviceRoute:
     def reducescatter(
         self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
     ) -> None:
-        fabric, (stages, _) = (
-            self._fabric,
-            _flat_plan(how, source.dtype, target.dtype, *self._shape),
-        )
+        fabric = self._fabric
+        stages, _ = _flat_plan(how, source.dtype, target.dtype, *self._shape)
         cuts, width = source.view(-1).split_with_sizes(list(counts)), stages.wire.itemsize
         step = min(_step(fabric.capacity // fabric.size, stages.wire), aligned(max(counts))) or 1
 
