@@ -20,7 +20,7 @@ test-long: .venv/dev $(SIDES)
 # Uses $(PYTHON) as it is, since that is where a GPU machine has its PyTorch.
 test-gpu:
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable .
-	$(PYTHON) -m pytest -m gpu $(wildcard tests/gpu*)
+	$(PYTHON) -m pytest -m gpu tests/gpu
 
 lint: .venv/dev
 	$(BIN)/ruff check .

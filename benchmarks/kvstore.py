@@ -98,7 +98,7 @@ def main():
     python = sys.executable
     servers = [
         python,
-        str(Path(__file__).parents[1] / "tests/mxnet_adapter/servers.py"),
+        str(Path(__file__).parents[1] / "tests/horovod/mxnet/servers.py"),
         str(WORKERS),
     ]
     launch = [

@@ -3,21 +3,10 @@
 from roundel import _c10d, checkpoint, elastic, kvstore, nn
 from roundel._collectives.compression import Compression
 from roundel._collectives.handle import Handle, poll, synchronize
-from roundel._collectives.lifecycle import (
-    add_process_set,
-    cross_rank,
-    cross_size,
-    device,
-    init,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    remove_process_set,
-    shutdown,
-    size,
-)
-from roundel._collectives.moving import (
+from roundel._collectives.objects import allgather_object, broadcast_object
+from roundel._collectives.ops import Adasum, Average, Max, Min, Product, ReduceOp, Sum
+from roundel._collectives.process_set import ProcessSet, global_process_set
+from roundel._collectives.verbs.moving import (
     allgather,
     allgather_async,
     alltoall,
@@ -34,10 +23,7 @@ from roundel._collectives.moving import (
     grouped_broadcast_async,
     grouped_broadcast_async_,
 )
-from roundel._collectives.objects import allgather_object, broadcast_object
-from roundel._collectives.ops import Adasum, Average, Max, Min, Product, ReduceOp, Sum
-from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._collectives.reducing import (
+from roundel._collectives.verbs.reducing import (
     allreduce,
     allreduce_,
     allreduce_async,
@@ -60,7 +46,21 @@ from roundel._errors import (
     RoundelError,
     StartupError,
 )
-from roundel._tracing import start_timeline, stop_timeline
+from roundel._job.lifecycle import (
+    add_process_set,
+    cross_rank,
+    cross_size,
+    device,
+    init,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    remove_process_set,
+    shutdown,
+    size,
+)
+from roundel._job.timeline import start_timeline, stop_timeline
 from roundel._training import (
     DistributedOptimizer,
     broadcast_optimizer_state,

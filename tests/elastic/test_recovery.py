@@ -11,8 +11,8 @@ import torch
 
 import roundel
 from roundel._launch.options import LaunchError
-from tests.elastic.forked import run_elastic
 from tests.elastic.training import check, train, worker
+from tests.support.forked import run_elastic
 
 
 def at(step, victims, action):

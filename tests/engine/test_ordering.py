@@ -11,7 +11,7 @@ import torch
 
 import roundel
 from roundel._collectives import start
-from tests.engine.reference import DTYPES, assert_same, meaningful, reduced, sample
+from tests.support.collectives import DTYPES, assert_same, meaningful, reduced, sample
 
 
 def random_operation(seed, rank, size):

@@ -9,7 +9,7 @@ import os
 import torch
 
 import roundel
-from roundel._collectives.lifecycle import current_job
+from roundel._job.lifecycle import current_job
 from tests.support.ranks import Pool
 
 SMALL = {"slot_bytes": 1024}  # Outboxes of 256 KB, so that a megabyte takes several chunks.

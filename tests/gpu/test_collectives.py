@@ -7,8 +7,8 @@ import torch
 
 import roundel
 from roundel._collectives import start
-from roundel._collectives.lifecycle import current_job
-from tests.engine.reference import DTYPES, assert_same, meaningful, reduced, sample
+from roundel._job.lifecycle import current_job
+from tests.support.collectives import DTYPES, assert_same, meaningful, reduced, sample
 
 pytestmark = pytest.mark.gpu
 OPS = ["average", "sum", "min", "max", "product"]

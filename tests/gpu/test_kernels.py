@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from roundel._kernels.flags import Flags
-from roundel._kernels.packing import Bundle, Packer, fused_packer
-from tests.devices_fake import packing_cases as cases
+from roundel._kernels.packers import fused_packer
+from roundel._kernels.packing import Bundle, Packer
 from tests.gpu.layouts import delay
 from tests.gpu.sanitizer import needs_the_sanitizer, sanitize
+from tests.support import packing_cases as cases
 
 pytestmark = pytest.mark.gpu
 HALF, BRAIN, SINGLE, DOUBLE = cases.FLOATS

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import roundel
-from roundel._engine.lane import Fence
+from roundel._engine.cuda.stream import Fence
 from roundel._engine.request import Request, Spec
 from roundel._kernels.packing import Bundle
 from roundel._log import log
@@ -147,7 +147,7 @@ def test_a_submit_never_waits_for_a_peer(fresh, layout):
 
 def test_a_second_job_and_one_without_triton(fresh):
     def work():
-        from roundel._kernels.packing import fused_packer
+        from roundel._kernels.packers import fused_packer
 
         if roundel.rank() == 1:
             fused_packer.cache_clear()

@@ -10,7 +10,7 @@ from torch import nn
 import roundel
 from roundel._log import log
 from roundel._training import reducer
-from tests.training.support import check_gradients_that_change_their_layout
+from tests.support.training import check_gradients_that_change_their_layout
 
 pytestmark = pytest.mark.gpu
 

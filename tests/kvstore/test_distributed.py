@@ -10,7 +10,7 @@ import torch
 import horovod.torch as hvd
 import roundel
 from roundel import kvstore
-from roundel._collectives.lifecycle import current_job
+from roundel._job.lifecycle import current_job
 
 
 def pulled(store, key, *shape):

@@ -5,9 +5,9 @@ import codecs
 import pytest
 
 import roundel
-from roundel._engine import addresses, slurm
 from roundel._launch import hosts
 from roundel._launch.options import UsageError
+from roundel._rendezvous import addresses, slurm
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ import sys
 import psutil
 import pytest
 
-from roundel._launch.agent import usable_cores
+from roundel._launch.remote.agent import usable_cores
 from tests.support.launcher import is_gone, wait_until
 
 RUN = ("roundel", "run")
 PYTHON = (sys.executable, "-S", "-c")
-PROGRAM = (sys.executable, "-m", "tests.launch.programs")
+PROGRAM = (sys.executable, "-m", "tests.support.programs")
 
 # Two helpers that ignore SIGTERM, one of them a daemon in a session of its own.
 FAMILY = """

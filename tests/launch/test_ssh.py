@@ -10,8 +10,7 @@ import pytest
 
 import horovod
 import roundel
-from tests.launch import programs
-from tests.support import sshd
+from tests.support import programs, sshd
 from tests.support.hosts import Cluster
 from tests.support.launcher import is_gone, wait_until
 from tests.support.ranks import Raised, Worker
@@ -37,7 +36,7 @@ def sleepers(job):
 
 def test_a_job_spans_the_hosts_of_a_file(run, tmp_path):
     (tmp_path / "hosts").write_bytes(b"\xef\xbb\xbfnode0 slots=1 # here\r\n\r\nnickname:2\r\n")
-    job = run("--hostfile", "hosts", sys.executable, "-m", "tests.launch.programs", "plain")
+    job = run("--hostfile", "hosts", sys.executable, "-m", "tests.support.programs", "plain")
     assert job.succeed() == [
         "[0] ok 0 1 7 10.77.0.1 False",
         "[1] ok 1 2 7 10.77.0.2 False",

@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 import roundel
-from roundel._engine.liveness import describe_exit
+from roundel._exits import describe_exit
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", __name__])

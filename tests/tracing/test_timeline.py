@@ -11,7 +11,7 @@ import torch
 
 import roundel
 from roundel._cli.main import main
-from roundel._engine import tracer
+from roundel._tracing import tracer
 
 AWKWARD = 'a "quoted"\n[red]name\x1b[2J'
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import roundel
 from roundel._training.locality import Locality, set_locality
-from tests.training.support import (
+from tests.support.training import (
     Net,
     OneProcess,
     Rank,

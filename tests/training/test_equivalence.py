@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import roundel
-from tests.training.support import Net, batch, equals_one_process, loss_of, snapshot, train
+from tests.support.training import Net, batch, equals_one_process, loss_of, snapshot, train
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -14,7 +14,7 @@ from roundel._training import replicas
 from roundel._training.optimizer import wrap
 from roundel._training.options import Options
 from tests.support.ranks import Job, Pool
-from tests.training.support import (
+from tests.support.training import (
     Net,
     OneProcess,
     Rank,

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import roundel
-from tests.training.support import (
+from tests.support.training import (
     Net,
     Rank,
     assert_same_bits,

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import roundel
-from tests.training.support import Net, Rank, assert_same_bits, loss_of, snapshot, train
+from tests.support.training import Net, Rank, assert_same_bits, loss_of, snapshot, train
 
 
 def start(dtype=torch.bfloat16, kind=torch.optim.Adam, seed=0, **options):

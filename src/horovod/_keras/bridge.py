@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from roundel._collectives import start
-from roundel._collectives.forms import eager
 from roundel._collectives.handle import Handle
+from roundel._collectives.verbs.forms import eager
 
 Work = Callable[[list[Any]], Sequence[Any]]
 

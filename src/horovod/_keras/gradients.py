@@ -11,9 +11,9 @@ from horovod._keras.bridge import Bridge
 from horovod._keras.drift import DriftWatch
 from roundel._collectives import start
 from roundel._collectives.compression import Cast, Compression, check_compressor
-from roundel._collectives.lifecycle import current_job
 from roundel._collectives.ops import Max, Op, op_name
 from roundel._collectives.process_set import ProcessSet
+from roundel._job.lifecycle import current_job
 
 # The reductions have no name. So a rank that has left the training loop early meets the others'
 # gradients with its next unnamed call, and all get an error at once.

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from roundel._collectives import lifecycle
 from roundel._collectives.compression import Compression
-from roundel._collectives.lifecycle import (
+from roundel._collectives.ops import ReduceOp
+from roundel._collectives.process_set import ProcessSet, global_process_set
+from roundel._job import lifecycle
+from roundel._job.lifecycle import (
     add_process_set,
     cross_rank,
     cross_size,
@@ -24,10 +26,8 @@ from roundel._collectives.lifecycle import (
     shutdown,
     size,
 )
-from roundel._collectives.ops import ReduceOp
-from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._engine import launchers, rendezvous
-from roundel._tracing import start_timeline, stop_timeline
+from roundel._job.timeline import start_timeline, stop_timeline
+from roundel._rendezvous import bootstrap, launchers
 
 __all__ = [
     "Adasum",
@@ -83,7 +83,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     if comm is None or (isinstance(comm, list | tuple) and not comm):
         lifecycle.init(process_sets or ())
     else:
-        lifecycle.start(lambda settings: rendezvous.meet_among(settings, comm), process_sets or ())
+        lifecycle.start(lambda settings: bootstrap.meet_among(settings, comm), process_sets or ())
 
 
 def is_homogeneous() -> bool:

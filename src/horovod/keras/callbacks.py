@@ -9,8 +9,8 @@ import numpy as np
 
 from horovod._keras.backend import bridge
 from horovod._keras.variables import broadcast_model, optimizers_of
-from roundel._collectives.lifecycle import rank, size
 from roundel._collectives.objects import allgather_object
+from roundel._job.lifecycle import rank, size
 
 __all__ = [
     "BestModelCheckpoint",

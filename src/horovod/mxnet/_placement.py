@@ -10,7 +10,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from roundel.nn._devices.report import Copy, ModulePlacement, PlacementReport
+from roundel.nn._placement.report import Copy, ModulePlacement, PlacementReport
 
 _COPY = "_CrossDeviceCopy"
 _LINE = re.compile(

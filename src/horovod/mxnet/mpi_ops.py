@@ -16,10 +16,10 @@ from horovod.common import basics
 from horovod.common._arguments import resolve_op
 from horovod.mxnet import _arrays, _operator
 from horovod.mxnet._arrays import NDArray
+from roundel import _exits
 from roundel._collectives import objects, start
 from roundel._collectives.ops import Average, Op
 from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._engine import liveness
 from roundel._errors import RoundelError
 
 __all__ = [
@@ -60,7 +60,7 @@ def shutdown() -> None:
 
 
 def _at_exit() -> None:
-    if not liveness.uncaught_error():  # A rank that has failed waits for nobody.
+    if not _exits.uncaught_error():  # A rank that has failed waits for nobody.
         mx.nd.waitall()
 
 

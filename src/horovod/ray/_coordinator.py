@@ -5,7 +5,7 @@ from typing import Any
 import ray
 
 from horovod.ray.utils import detect_nics
-from roundel._engine import addresses, stores
+from roundel._rendezvous import addresses, stores
 
 
 class Coordinator:

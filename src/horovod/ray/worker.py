@@ -8,8 +8,8 @@ from typing import Any
 import ray
 
 from horovod.ray import ray_logger
-from roundel._collectives import lifecycle
-from roundel._engine.liveness import describe_error
+from roundel._exits import describe_error
+from roundel._job import lifecycle
 
 __all__ = ["BaseHorovodWorker"]
 

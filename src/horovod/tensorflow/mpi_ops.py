@@ -24,8 +24,8 @@ from horovod.tensorflow import _collectives
 from horovod.tensorflow._bridge import TensorFlowBridge
 from horovod.tensorflow._graph import verbatim
 from horovod.tensorflow.compression import Compression
-from roundel._collectives import lifecycle
 from roundel._collectives.ops import Op
+from roundel._job import lifecycle
 
 __all__ = [
     "allgather",

@@ -10,10 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from horovod.common.exceptions import HorovodInternalError
-from roundel._collectives import gradients, start
-from roundel._collectives.forms import Verb
+from roundel._collectives import start
 from roundel._collectives.handle import Handle
 from roundel._collectives.ops import op_name
+from roundel._collectives.verbs import gradients
+from roundel._collectives.verbs.forms import Verb
 
 
 def allreduce(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:

@@ -4,9 +4,9 @@ import itertools
 import threading
 from typing import Any
 
-from roundel._collectives.forms import eager
 from roundel._collectives.handle import Handle
 from roundel._collectives.process_set import global_process_set
+from roundel._collectives.verbs.forms import eager
 
 _numbers = itertools.count(1)
 _open: dict[int, Handle[Any]] = {}

@@ -12,10 +12,11 @@ from torch import Tensor
 from horovod.torch import _gradients
 from horovod.torch._handles import number
 from roundel import _training
-from roundel._collectives import gradients, moving, objects, start
-from roundel._collectives.forms import eager, run_many, run_one, start_many, start_one
+from roundel._collectives import objects, start
 from roundel._collectives.handle import Handle
 from roundel._collectives.process_set import ProcessSet, global_process_set
+from roundel._collectives.verbs import gradients, moving
+from roundel._collectives.verbs.forms import eager, run_many, run_one, start_many, start_one
 
 T = TypeVar("T")
 

@@ -14,10 +14,10 @@ from horovod.torch import _gradients
 from horovod.torch._handles import number
 from roundel._collectives import sparse, start
 from roundel._collectives.compression import Compression, Compressor
-from roundel._collectives.forms import eager, run_many, run_one, start_many, start_one
 from roundel._collectives.ops import Op
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._collectives.shortcut import allreduce as _now
+from roundel._collectives.verbs.forms import eager, run_many, run_one, start_many, start_one
 
 _NONE = Compression.none
 

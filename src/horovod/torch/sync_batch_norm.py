@@ -1,11 +1,11 @@
 """Batch normalization over all ranks, with Horovod's signature."""
 
-from roundel.nn._devices import batch_norm
+from roundel.nn._batch_norm import layer
 
 __all__ = ["SyncBatchNorm"]
 
 
-class SyncBatchNorm(batch_norm.SyncBatchNorm):
+class SyncBatchNorm(layer.SyncBatchNorm):
     """`roundel.nn.SyncBatchNorm` over the whole job. It takes CPU tensors too."""
 
     def __init__(

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from roundel._bench import harness, report, timing
-from roundel._collectives import lifecycle
 from roundel._collectives.ops import Sum
-from roundel._collectives.reducing import allreduce_
+from roundel._collectives.verbs.reducing import allreduce_
+from roundel._job import lifecycle
 
 _UNITS = {"KB": 2**10, "MB": 2**20, "GB": 2**30, "B": 1}
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from roundel._bench import harness, report, timing
-from roundel._collectives import lifecycle, reducing
+from roundel._collectives.verbs import reducing
+from roundel._job import lifecycle
 from roundel.nn._sharded import ShardedClassifier
 
 Step = Callable[[], object]

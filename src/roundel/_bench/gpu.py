@@ -13,11 +13,12 @@ import torch.distributed as dist
 from torch import nn
 
 from roundel._bench import harness, report, timing
-from roundel._collectives import lifecycle
-from roundel._collectives.reducing import allreduce_
+from roundel._collectives.verbs.reducing import allreduce_
+from roundel._job import lifecycle
 from roundel._kernels.flags import Flags
-from roundel._kernels.fold import Reduction
-from roundel._kernels.packing import Bundle, Packer, fused_packer
+from roundel._kernels.packers import fused_packer
+from roundel._kernels.packing import Bundle, Packer
+from roundel._kernels.reduction import Reduction
 from roundel._training import DistributedOptimizer, reducer
 
 # In a row, so that the host can run ahead of the GPU as it does in training; but few, so that a

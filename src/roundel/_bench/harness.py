@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from roundel._collectives import lifecycle
+from roundel._job import lifecycle
 from roundel._launch.api import run_function
 from roundel._launch.arguments import number
 from roundel._launch.options import LaunchError, Options

@@ -9,8 +9,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from roundel._collectives import moving, reducing
-from roundel._collectives.lifecycle import current_job
+from roundel._collectives.verbs import moving, reducing
+from roundel._job.lifecycle import current_job
 
 Contenders = Mapping[str, Callable[[], object]]
 

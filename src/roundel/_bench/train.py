@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from roundel._bench import harness, report, timing
-from roundel._collectives import lifecycle
+from roundel._job import lifecycle
 from roundel._training import replicas
 from roundel._training.optimizer import DistributedOptimizer
 from roundel._training.options import Options

@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from roundel import _log
 from roundel._collectives.process_set import ProcessSet
-from roundel._engine import addresses
 from roundel._engine.engine import Engine
-from roundel._engine.job import Job
-from roundel._engine.liveness import at_exit
-from roundel._engine.meeting import Meeting, swap
 from roundel._engine.request import hash64
+from roundel._exits import at_exit
+from roundel._job.job import Job
+from roundel._rendezvous import addresses
+from roundel._rendezvous.rendezvous import Meeting, swap
 from roundel._settings import Settings
 
 

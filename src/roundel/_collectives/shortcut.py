@@ -12,7 +12,7 @@ from roundel._collectives.process_set import ProcessSet
 from roundel._engine.engine import Shortcut
 from roundel._engine.request import digest_of, key_of
 from roundel._kernels import native
-from roundel._kernels.fold import Reduction
+from roundel._kernels.reduction import Reduction
 
 _MOST_KEPT = 1024
 _known: dict[Any, Shortcut | None] = {}

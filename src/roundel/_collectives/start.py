@@ -20,7 +20,7 @@ from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._engine.engine import Engine
 from roundel._engine.request import JOIN_KEY, Form, Request, Spec
 from roundel._errors import name_ranks
-from roundel._transport.chain import even_counts
+from roundel._transport.tensor_list import even_counts
 
 T = TypeVar("T")
 Context = dict[str, int | str] | None

@@ -6,9 +6,9 @@ from typing import Any, SupportsFloat, TypeVar, overload
 
 from torch import Tensor
 
-from roundel._collectives.forms import eager
 from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet, global_process_set
+from roundel._collectives.verbs.forms import eager
 from roundel._errors import MismatchError, by_rank
 
 Key = TypeVar("Key")

@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._transport.chain import span_of
+from roundel._transport.tensor_list import span_of
 
 
 class ShardSampler(Sampler[int]):

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 
 from roundel._doctor.findings import Finding
-from roundel._engine import addresses
 from roundel._errors import StartupError
 from roundel._kernels import native
+from roundel._rendezvous import addresses
 from roundel._settings import Settings
-from roundel._transport import segment
+from roundel._transport.cpu import segment
 from roundel._version import __version__
 
 _REINSTALL = "Install a C++ compiler, then Roundel again."

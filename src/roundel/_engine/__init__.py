@@ -1,5 +1,5 @@
-"""Agreement on what runs next, fusion, and the detection of failures.
+"""Agreement on which operations run next, and running them.
 
-A `Job` is the processes that met at a rendezvous. Each group of them has an `Engine`, and one
-`Watchdog` looks after them all.
+Each group of ranks has an `Engine`, which holds its queue. `agreement` decides what every rank has
+submitted, and the `executor` runs that on a transport.
 """

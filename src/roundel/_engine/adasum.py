@@ -7,9 +7,9 @@ tree. Each rank holds one cut of every rank's vector, so only dot products trave
 import torch
 from torch import Tensor
 
-from roundel._kernels.fold import Reduction
+from roundel._kernels.reduction import Reduction
 from roundel._transport.base import Transport
-from roundel._transport.chain import even_counts
+from roundel._transport.tensor_list import even_counts
 
 
 def adasum(

@@ -8,12 +8,14 @@ import contextlib
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from threading import get_ident
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from roundel._engine.execute import Executor
+from roundel._engine.agreement import Rounds
+from roundel._engine.executor import Executor
 from roundel._engine.fault import Fault
 from roundel._engine.request import (
     FIRST_UNNAMED_KEY,
@@ -23,20 +25,36 @@ from roundel._engine.request import (
     Spec,
     label_of,
 )
-from roundel._engine.rounds import Rounds
-from roundel._engine.tracer import Tracer
 from roundel._errors import RoundelError
-from roundel._transport.shared import SharedMemory
+from roundel._transport.cpu.shared import SharedMemory
 
 _LONGEST_PAUSE = 0.02
 _UNTRACED = contextlib.nullcontext()
+
+
+class Observer(Protocol):
+    """What an engine tells the tracer, while that is `active`."""
+
+    def active(self) -> bool: ...
+
+    def submitted(self, request: Request) -> None: ...
+
+    def waiting(self, request: Request) -> AbstractContextManager[None]: ...
+
+    def running(
+        self, batch: list[Request], group: int, round_: int
+    ) -> AbstractContextManager[None]: ...
+
+    def forget(self, requests: list[Request]) -> None: ...
 
 
 class Monitor(Protocol):
     """What an engine needs from the watchdog."""
 
     submitters: dict[int, int]  # The system's id of each thread that has ever submitted.
-    tracer: Tracer
+
+    @property
+    def tracer(self) -> Observer: ...
 
     def explain(self, engine: "Engine", error: BaseException) -> Fault:
         """Find out why a round raised `error`, and see that the other ranks learn it too."""

@@ -4,13 +4,12 @@ import functools
 import hashlib
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from roundel._engine.lane import Fence
     from roundel._kernels.flags import Flags
     from roundel._kernels.packing import Bundle
 
@@ -73,6 +72,13 @@ def label_of(kind: str, name: str | None, key: int) -> str:
     return kind if key < FIRST_UNNAMED_KEY else f"{kind} (unnamed call {key - FIRST_UNNAMED_KEY})"
 
 
+class Ordering(Protocol):
+    """Orders a request on CUDA tensors against the caller's streams."""
+
+    def follow(self, request: "Request") -> None:
+        """Put the current stream behind the request."""
+
+
 class Request:
     """One rank's part in one operation.
 
@@ -104,7 +110,7 @@ class Request:
         # note those that are not finite. In a bundle, a tensor's axes may be stored in any order.
         self.bundle: Bundle | None = None
         self.flags: Flags | None = None
-        self.fence: Fence | None = None  # If it has CUDA tensors; then `done` means queued.
+        self.fence: Ordering | None = None  # If it has CUDA tensors; then `done` means queued.
         self.done = False
         self.error: BaseException | None = None
         self.absent: Sequence[int] = ()  # Positions of the ranks that were in join().

@@ -7,7 +7,8 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from roundel._kernels.packing import Bundle, Packer, fused_packer
+from roundel._kernels.packers import fused_packer
+from roundel._kernels.packing import Bundle, Packer
 
 # Memory of flags that nobody will read, by length. It is never freed, since a kernel may be yet
 # to write there.

@@ -3,12 +3,10 @@
 import struct
 from array import array
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import torch
 
-if TYPE_CHECKING:
-    from roundel._kernels.fold import Reduction
+from roundel._kernels.reduction import Reduction
 
 _INTERFACE = 2
 
@@ -31,7 +29,7 @@ _OPS = {"sum": 0, "min": 1, "max": 2, "product": 3}
 _RECIPE = struct.Struct("iiiidd")
 
 
-def recipe(how: "Reduction", source: torch.dtype, target: torch.dtype) -> bytes:
+def recipe(how: Reduction, source: torch.dtype, target: torch.dtype) -> bytes:
     return _RECIPE.pack(
         DTYPES[source], DTYPES[target], _OPS[how.op], how.divisor, how.prescale, how.postscale
     )

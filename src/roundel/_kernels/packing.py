@@ -4,7 +4,6 @@ On a GPU one Triton launch does it. The twins here serve every device and every 
 """
 
 import functools
-import importlib
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -13,7 +12,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from roundel._kernels.fold import FLOAT_TYPES, Reduction, fold_in_torch
+from roundel._kernels.reduce import fold_in_torch
+from roundel._kernels.reduction import FLOAT_TYPES, Reduction
 
 ALIGNMENT = 16
 """Tensors start at multiples of this many elements, so that a kernel can use its widest loads."""
@@ -168,16 +168,3 @@ def has_kernel(listed: torch.dtype, flat: torch.dtype, copying: bool) -> bool:
     """Whether Triton takes the case: any arithmetic on real floats, or a copy of bytes."""
     floats = listed in FLOAT_TYPES and flat in FLOAT_TYPES
     return floats or (copying and listed == flat == torch.uint8)
-
-
-@functools.cache
-def fused_packer(device: torch.device) -> Packer | str:
-    """The packer that uses Triton, or why it cannot run on `device`, which must be current."""
-    try:
-        packer: Packer = importlib.import_module("roundel._kernels.packing_triton").TritonPacker()
-        # Triton may import and still lack a C compiler, or support for this GPU.
-        trial = torch.zeros(2, ALIGNMENT, device=device, dtype=torch.float32)
-        packer.pack(Bundle([trial[0]]), 0, trial[1])
-    except Exception as error:
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
-    return packer

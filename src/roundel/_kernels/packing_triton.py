@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from roundel._kernels.fold import Reduction
 from roundel._kernels.packing import ALIGNMENT, COPY, Bundle, Layout, Packer, has_kernel
+from roundel._kernels.reduction import Reduction
 
 _BLOCK_BYTES = 8192  # Of the wider of the two dtypes.
 _WARPS = 4

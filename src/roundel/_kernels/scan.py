@@ -8,7 +8,7 @@ from operator import attrgetter
 from torch import Tensor
 
 from roundel._kernels import native
-from roundel._kernels.fold import FLOAT_TYPES
+from roundel._kernels.reduction import FLOAT_TYPES
 
 _NATIVE = {(Tensor, True, dtype) for dtype in FLOAT_TYPES}
 _kind = attrgetter("__class__", "is_cpu", "dtype")

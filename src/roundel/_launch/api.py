@@ -8,16 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from roundel._errors import name_ranks
-from roundel._launch import elastic, signed, task
-from roundel._launch.crew import Crew
+from roundel._launch import signed, task
+from roundel._launch.elastic import driver
 from roundel._launch.options import LaunchError, Options
 from roundel._launch.supervisor import supervise
+from roundel._launch.workers import Crew
 
 T = TypeVar("T")
 
 
 def _run(crew: Crew, command: Sequence[str], prepare: Callable[[], Mapping[str, str]]) -> list[int]:
-    return (elastic.drive if crew.options.elasticity else supervise)(crew, command, prepare)
+    return (driver.drive if crew.options.elasticity else supervise)(crew, command, prepare)
 
 
 def run_command(command: Sequence[str], options: Options) -> None:

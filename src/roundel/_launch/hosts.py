@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from roundel._engine import slurm
 from roundel._launch.options import UsageError
+from roundel._rendezvous import slurm
 
 MAX_RANKS = 2**16
 MAX_FILE_BYTES = 2**22

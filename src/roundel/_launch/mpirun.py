@@ -7,9 +7,9 @@ import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 
-from roundel._engine import addresses
-from roundel._launch import ssh
 from roundel._launch.options import Options, UsageError
+from roundel._launch.remote import ssh
+from roundel._rendezvous import addresses
 
 
 def _find() -> str | None:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from roundel._errors import name_ranks
 from roundel._launch import hosts, mpirun
-from roundel._launch.crew import Crew, Exited, HostLost, Interrupted, interruption
 from roundel._launch.options import LaunchError, as_variables
 from roundel._launch.output import ALL
+from roundel._launch.workers import Crew, Exited, HostLost, Interrupted, interruption
 
 _GRACE = 3.0  # Peers of a failed rank raise within 2 s, and may have something to save.
 _TRACEBACK = "Traceback (most recent call last):"

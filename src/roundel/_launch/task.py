@@ -5,8 +5,8 @@ import os
 import pickle
 import sys
 
-from roundel._engine import launchers, stores
 from roundel._launch import signed
+from roundel._rendezvous import launchers, stores
 from roundel._settings import Settings
 
 STORE_VARIABLE = "ROUNDEL_TASK_STORE"

@@ -1,5 +1,1 @@
-"""Starting and stopping the timeline, and reading one."""
-
-from roundel._tracing.control import start_timeline, stop_timeline
-
-__all__ = ["start_timeline", "stop_timeline"]
+"""Records operations for the timeline and for profilers, and reads a timeline."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from roundel._engine.tracefile import FORMAT, Event
+from roundel._tracing.tracefile import FORMAT, Event
 
 MAX_LINE_BYTES = 64 * 2**20
 

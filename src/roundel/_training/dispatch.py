@@ -10,7 +10,7 @@ from roundel._collectives.compression import Cast
 from roundel._collectives.handle import Handle
 from roundel._collectives.process_set import ProcessSet
 from roundel._collectives.routine import Routine, plain
-from roundel._kernels.fold import FLOAT_TYPES
+from roundel._kernels.reduction import FLOAT_TYPES
 from roundel._training.finite import Watch
 from roundel._training.internals import unshared
 from roundel._training.options import Options

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from roundel._kernels.fold import HALF_TYPES
+from roundel._kernels.reduction import HALF_TYPES
 
 KEY = "master_weight"
 """The copy's name among a parameter's entries in `state_dict()["state"]`."""

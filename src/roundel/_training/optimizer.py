@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from roundel._collectives import lifecycle, start
+from roundel._collectives import start
 from roundel._collectives.compression import Compression, Compressor
-from roundel._collectives.forms import eager
 from roundel._collectives.ops import Average, Op
 from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._engine import membership
+from roundel._collectives.verbs.forms import eager
+from roundel._job import lifecycle
+from roundel._rendezvous import membership
 from roundel._training import copying
 from roundel._training.adasum import combining_changes
 from roundel._training.master import Masters

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from roundel._collectives.process_set import ProcessSet
 from roundel._collectives.routine import Routine
-from roundel._engine.job import Job
 from roundel._engine.request import hash64
+from roundel._job.job import Job
 from roundel._training.locality import locality_of, replicas_of
 from roundel._training.options import Options
 

@@ -21,10 +21,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from roundel._collectives import lifecycle
 from roundel._collectives.process_set import ProcessSet
-from roundel._engine.job import Job
 from roundel._errors import MismatchError
+from roundel._job import lifecycle
+from roundel._job.job import Job
 from roundel._log import log
 from roundel._training import internals, locality, replicas
 from roundel._training.countdown import Countdown

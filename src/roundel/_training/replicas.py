@@ -12,7 +12,7 @@ from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._engine.request import hash64
 from roundel._errors import by_rank
-from roundel._transport.chain import as_bytes
+from roundel._transport.tensor_list import as_bytes
 
 _COLUMNS = 509  # A prime, so that exchanging two rows of a weight matrix changes the sums.
 _ROW_BYTES = 8 * _COLUMNS

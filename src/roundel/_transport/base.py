@@ -10,7 +10,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from roundel._kernels.fold import Reduction
+from roundel._kernels.reduction import Reduction
 
 
 class Transport(Protocol):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from roundel._kernels.fold import HALF_TYPES, Reduction
+from roundel._kernels.reduction import HALF_TYPES, Reduction
 
 
 class Stages(NamedTuple):

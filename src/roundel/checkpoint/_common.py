@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from roundel._collectives import lifecycle
 from roundel._collectives.objects import allgather_object
 from roundel._errors import by_rank
+from roundel._job import lifecycle
 from roundel.checkpoint._format import CheckpointError
 
 T = TypeVar("T")

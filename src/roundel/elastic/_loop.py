@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from roundel._collectives import lifecycle
-from roundel._engine import membership
 from roundel._errors import HostsUpdatedInterrupt, PeerLostError, RoundelError
+from roundel._job import lifecycle
 from roundel._log import log
+from roundel._rendezvous import membership
 from roundel.elastic._state import State, highest
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sized
 
 from torch.utils.data import Sampler
 
-from roundel._collectives import lifecycle
+from roundel._job import lifecycle
 
 
 class ElasticSampler(Sampler[int]):

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from roundel._collectives import lifecycle, start
+from roundel._collectives import start
 from roundel._collectives.objects import broadcast_object
-from roundel._engine import membership
 from roundel._errors import HostsUpdatedInterrupt
+from roundel._job import lifecycle
+from roundel._rendezvous import membership
 
 
 def highest(value: int, name: str) -> int:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from roundel._collectives.objects import broadcast_object
-from roundel._engine import membership
+from roundel._rendezvous import membership
 from roundel._training.copying import broadcast_optimizer_state, broadcast_parameters
 from roundel.elastic._sampler import ElasticSampler
 from roundel.elastic._state import ObjectState

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from roundel._collectives import staging
 from roundel.kvstore._entry import Entry, Key, rows_of
-from roundel.nn._devices.transfer import move
+from roundel.nn._transfer import move
 
 MAX_KEY_LENGTH = 1024
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, optim
 
-from roundel._kernels.fold import HALF_TYPES
+from roundel._kernels.reduction import HALF_TYPES
 from roundel._training.optimizer import Distributed
 from roundel._training.options import Options as Reduction
 from roundel.checkpoint._format import CheckpointError

@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from roundel._transport.chain import as_bytes
+from roundel._transport.tensor_list import as_bytes
 from roundel.checkpoint import _tree
 from roundel.checkpoint._format import CheckpointError, flush, new_generation
 from roundel.kvstore._entry import Entry, Key

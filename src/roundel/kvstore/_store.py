@@ -10,10 +10,10 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from roundel._collectives import lifecycle
 from roundel._collectives.ops import Sum
 from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._kernels.fold import HALF_TYPES
+from roundel._job import lifecycle
+from roundel._kernels.reduction import HALF_TYPES
 from roundel._log import log
 from roundel._training.options import Options as Reduction
 from roundel.kvstore import _arguments, _saved, _summing, _two_bit, _types

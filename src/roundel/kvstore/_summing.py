@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from roundel._kernels.fold import HALF_TYPES
+from roundel._kernels.reduction import HALF_TYPES
 from roundel.kvstore import _two_bit
 from roundel.kvstore._entry import Entry
-from roundel.nn._devices.transfer import move
+from roundel.nn._transfer import move
 
 Closeness = Callable[[torch.device, torch.device], int]
 

@@ -1,14 +1,11 @@
 """Layers and helpers for models that span devices or ranks."""
 
-from roundel.nn._devices import (
-    DataParallel,
-    PlacementReport,
-    SyncBatchNorm,
-    data_parallel,
-    device_guard,
-    place,
-    placement_report,
-)
+from roundel.nn._batch_norm.layer import SyncBatchNorm
+from roundel.nn._data_parallel.parallel import DataParallel, data_parallel
+from roundel.nn._guard import device_guard
+from roundel.nn._placement.place import place
+from roundel.nn._placement.recording import placement_report
+from roundel.nn._placement.report import PlacementReport
 from roundel.nn._sharded import (
     ColumnParallelLinear,
     RowParallelLinear,

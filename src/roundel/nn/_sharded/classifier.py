@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from roundel._collectives.forms import eager
 from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet, global_process_set
+from roundel._collectives.verbs.forms import eager
 from roundel._errors import by_rank
-from roundel._kernels import softmax
-from roundel._transport.chain import even_counts
+from roundel._kernels.softmax import plain as softmax
+from roundel._transport.tensor_list import even_counts
 from roundel.nn._sharded import exchange, seeded
 from roundel.nn._sharded.layer import ShardedLayer
 from roundel.nn._sharded.layout import Spread

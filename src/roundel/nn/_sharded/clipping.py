@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grad
 
 from roundel._collectives.process_set import ProcessSet
-from roundel._kernels.softmax import wide
+from roundel._kernels.softmax.plain import wide
 from roundel._training.locality import locality_of
 from roundel.nn._sharded import exchange
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from roundel._collectives import start
 from roundel._training.locality import Locality, set_locality
-from roundel._transport.chain import span_of
+from roundel._transport.tensor_list import span_of
 from roundel.nn._sharded import clipping, seeded
 from roundel.nn._sharded.layout import Layout, Spread
 

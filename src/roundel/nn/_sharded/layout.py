@@ -5,12 +5,12 @@ import weakref
 from dataclasses import dataclass
 from typing import Literal
 
-from roundel._collectives.lifecycle import current_job, process_set_of
 from roundel._collectives.objects import allgather_object
 from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._engine.job import Job
 from roundel._errors import RoundelError, by_rank
-from roundel._transport.chain import span_of
+from roundel._job.job import Job
+from roundel._job.lifecycle import current_job, process_set_of
+from roundel._transport.tensor_list import span_of
 
 Spread = ProcessSet | Literal["host"]
 

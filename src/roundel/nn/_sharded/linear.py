@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from roundel._collectives import start
-from roundel._collectives.forms import eager
 from roundel._collectives.process_set import global_process_set
+from roundel._collectives.verbs.forms import eager
 from roundel._errors import MismatchError, name_ranks
 from roundel.nn._sharded import pairs
 from roundel.nn._sharded.layer import ShardedLayer

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from roundel._collectives.process_set import global_process_set
-from roundel._kernels import softmax
+from roundel._kernels.softmax import plain as softmax
+from roundel._kernels.softmax.choice import kernels_for
 from roundel.nn._sharded import exchange
 from roundel.nn._sharded.layout import Layout
 
@@ -111,7 +112,7 @@ class Logits:
 
 def _loss_and_terms(logits: Logits, task: Task) -> tuple[Tensor, Tensor]:
     """The sum of the rows' losses, and the terms from which `differentiate` finds its gradient."""
-    kernels = softmax.kernels_for(logits.features)
+    kernels = kernels_for(logits.features)
     shards, smoothing, parts = task.layout.shards, task.smoothing, []
     for _, block in logits.blocks(kernels.block_classes(logits.features), task.targets):
         parts.append(kernels.summarize(block, smoothing > 0))
@@ -146,7 +147,7 @@ def _gradients(
     logits: Logits, targets: Tensor, terms: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Of features (this shard's share of it), weight and bias, where `wanted`."""
-    features, weight, kernels = logits.features, logits.weight, softmax.kernels_for(logits.features)
+    features, weight, kernels = logits.features, logits.weight, kernels_for(logits.features)
     new = weight.new_empty if len(features) else weight.new_zeros
     dtype = weight.grad_dtype if weight.is_leaf else None  # Float32, with master weights.
     of_features = torch.zeros_like(features, dtype=logits.wide) if wanted[0] else None

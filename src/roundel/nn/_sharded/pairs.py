@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from roundel._collectives import start
-from roundel._collectives.forms import eager
 from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._transport.chain import even_counts
+from roundel._collectives.verbs.forms import eager
+from roundel._transport.tensor_list import even_counts
 
 Move = Callable[[Tensor], Tensor]
 

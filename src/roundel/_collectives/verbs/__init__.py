@@ -1,0 +1,1 @@
+"""The public collectives on tensors, in all their forms, and their derivatives."""

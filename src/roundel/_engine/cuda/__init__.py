@@ -1,0 +1,1 @@
+"""What the engine needs for CUDA tensors: the rank's GPU, a stream, and a connection."""

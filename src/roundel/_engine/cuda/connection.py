@@ -1,0 +1,248 @@
+"""Builds a group's CUDA transport, and sees that no GPU is left waiting for a lost peer."""
+
+import contextlib
+import functools
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from roundel._errors import name_ranks
+from roundel._kernels.packers import fused_packer
+from roundel._kernels.packing import Packer
+from roundel._log import log
+from roundel._rendezvous.ranks import Roster
+from roundel._rendezvous.rendezvous import watched
+from roundel._settings import Settings
+from roundel._transport.base import HostTransport, Transport
+from roundel._transport.cuda import nccl
+from roundel._transport.cuda.channels import Board, Parcels
+from roundel._transport.cuda.ipc import SharedGpu
+from roundel._transport.cuda.route import DeviceRoute
+from roundel._transport.cuda.staged import Staged
+from roundel._transport.cuda.topology import Topology
+
+_TICK = 0.1
+_UNWINDING = 5.0  # Seconds for a stream to run dry once its waits have been ended.
+
+
+class Group(NamedTuple):
+    ranks: Sequence[int]
+    position: int
+    roster: Roster
+    settings: Settings
+    stranded: Callable[[], bool]  # Whether a peer will never do its part of a finished round.
+    fail: Callable[[ConnectionError], None]  # Ends the group.
+
+
+class GpuCard(NamedTuple):
+    gpu: str
+    visible: int
+    no_nccl: str | None  # Reasons.
+    no_triton: str | None
+
+
+def own_gpu_card(device: torch.device, alone: bool) -> GpuCard:
+    # To NCCL, one GPU under two host ids is two GPUs, so it is here too.
+    gpu = f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}"
+    packer = fused_packer(device)
+    return GpuCard(
+        gpu.strip(),
+        torch.cuda.device_count(),
+        None if alone else nccl.missing(),
+        packer if isinstance(packer, str) else None,
+    )
+
+
+def crowding(ranks: Sequence[int], hosts: Sequence[str], cards: Sequence[GpuCard]) -> str | None:
+    """A warning, if ranks share a GPU although their host has one for each."""
+    for host in dict.fromkeys(hosts):
+        near = {r: card for r, h, card in zip(ranks, hosts, cards, strict=True) if h == host}
+        gpus = [card.gpu for card in near.values()]
+        visible = min(card.visible for card in near.values())
+        if len(set(gpus)) < len(near) <= visible:
+            gpu = max(gpus, key=gpus.count)
+            who = name_ranks(rank for rank, card in near.items() if card.gpu == gpu)
+            return (
+                f"{who} share the GPU {gpu}, although {host} has {visible}. "
+                "Put the model and the data on roundel.device()."
+            )
+    return None
+
+
+@functools.cache
+def _warn_once(text: str, detail: str) -> None:
+    log.warning(text, detail)
+
+
+class Connection:
+    """The host returns from an operation before the GPU has done it, so a peer can be lost while
+    only the GPU waits for it. A thread watches for that, and ends the waits.
+    """
+
+    def __init__(self, group: Group, stream: torch.cuda.Stream) -> None:
+        self.name = "host memory"  # What carries the data.
+        self.nonfinite: Tensor | None = None
+        self._group = group
+        self._stream = stream
+        self._shared: SharedGpu | None = None
+        self._communicator: nccl.Communicator | None = None
+        self._busy = self._aborted = self._interrupted = self._cut = False
+        self._closing = threading.Event()
+        self._sentry = threading.Thread(target=self._watch, name="roundel-gpu", daemon=True)
+
+    def open(self, host: HostTransport) -> Transport:
+        """Called by every rank together, with the stream current."""
+
+        def tell(value: Any) -> list[Any]:
+            return [json.loads(part) for part in host.exchange(json.dumps(value).encode())]
+
+        ranks, position, roster, settings, *_ = self._group
+        device = self._stream.device
+        cards = [GpuCard(*card) for card in tell(own_gpu_card(device, len(ranks) == 1))]
+        hosts = [roster.cards[rank].host for rank in ranks]
+        gpus = [card.gpu for card in cards]
+        topology = Topology.of(gpus, hosts, settings.hierarchical_allreduce)
+        shape = topology.board_shape(settings.slot_bytes)
+        if warning := crowding(ranks, hosts, cards):
+            self._warn("%s", warning)
+
+        problems = [card.no_nccl for card in cards] if topology.needs_nccl else []
+        board = None
+        if topology.needs_ipc and not any(problems):
+            board, problems = self._share(topology, shape, tell)
+        if problem := next(filter(None, problems), None):
+            self._warn("CUDA tensors go through host memory, which is slower: %s", problem)
+            return Staged(host, position)
+        if topology.needs_nccl:
+            self._connect(topology, tell)
+        if self._shared or self._communicator:
+            self._sentry.start()
+
+        # All or none, since the twin may round a quotient differently.
+        packer = fused_packer(device)
+        if reason := next(filter(None, (card.no_triton for card in cards)), None):
+            self._warn("CUDA tensors are packed without Triton, which is slower: %s", reason)
+        if reason or isinstance(packer, str):
+            packer = Packer()
+        if settings.debug:
+            self.nonfinite = torch.zeros((), dtype=torch.int32, device=device)
+        self.name = topology.name
+        log.debug("%s: CUDA tensors on %s go by %s", name_ranks(ranks), device, self.name)
+        fabric, tiers = topology.weave(position, board, self._carry, device, shape[1])
+        return DeviceRoute(fabric, tiers, packer, topology.needs_nccl, self.nonfinite)
+
+    def _warn(self, text: str, detail: str) -> None:
+        if self._group.position == 0:
+            _warn_once(text, detail)
+
+    def _share(
+        self, topology: Topology, shape: tuple[int, int], tell: Callable[[Any], list[Any]]
+    ) -> tuple[Board | None, list[str | None]]:
+        """The board of this rank's GPU, and each rank's reason for having none."""
+        ranks, position, roster, *_ = self._group
+        mates = topology.gpus[topology.gpu_of(position)]
+        board = offer = problem = shared = None
+        if len(mates) == 1:
+            slots = torch.empty(shape, dtype=torch.uint8, device=self._stream.device)
+            board = Board(0, [slots], lambda: None)
+        elif not (problem := roster.cards[ranks[position]].no_shared_memory):
+            shared = self._shared = SharedGpu(
+                mates.index(position), len(mates), shape, self._stream
+            )
+            try:
+                offer = shared.offer()
+            except (OSError, AttributeError) as error:  # An old driver lacks some functions.
+                problem = f"CUDA IPC failed: {error}"
+        offers = tell(offer)
+        if shared and all(offers[mate] for mate in mates):
+            try:
+                crowded = roster.crowded(ranks[position])
+                board = shared.accept([offers[mate] for mate in mates], crowded)
+            except OSError as error:
+                problem = f"CUDA IPC failed: {error}"
+        problems = tell(problem)
+        if shared and any(problems):
+            self._stream.synchronize()
+            self._shared = None
+            shared.close()
+        return board, problems
+
+    def _connect(self, topology: Topology, tell: Callable[[Any], list[Any]]) -> None:
+        ranks, position, roster, *_ = self._group
+        nccl.listen_at(roster.cards[ranks[position]].address)
+        ticket = tell(None if position else nccl.issue_ticket())[0]
+        gpu = topology.gpu_of(position)
+        if position == topology.gpus[gpu][0]:
+            self._communicator = watched(
+                lambda: nccl.Communicator(ticket, gpu, len(topology.gpus), self._stream),
+                self._check,
+            )
+
+    def _carry(self, sends: Parcels, receives: Parcels) -> None:
+        assert self._communicator is not None
+        self._communicator.carry(sends, receives)
+
+    def _check(self) -> None:
+        if self._aborted or self._cut:
+            raise ConnectionError("the GPU's transport was aborted")
+
+    def operate(self, work: Callable[[], None]) -> None:
+        """`work` queues everything for one batch."""
+        self._busy = True
+        try:
+            self._check()
+            work()
+            if self._shared:
+                self._shared.finish()
+            if self._cut:
+                self._check()
+        except BaseException:
+            self._interrupted = True
+            raise
+        finally:
+            self._busy = False
+
+    def abort(self) -> None:
+        """End the host's waits. What is queued goes on if it can: a peer may just have finished."""
+        self._aborted = True
+        self._interrupted |= self._busy
+        if shared := self._shared:
+            shared.abort()
+
+    def _watch(self) -> None:
+        shared, communicator = self._shared, self._communicator
+        while not self._closing.wait(_TICK):
+            if communicator and (trouble := communicator.trouble()):
+                self._group.fail(ConnectionError(trouble))
+                self._interrupted = True
+            self._cut = self._cut or self._interrupted or self._group.stranded()
+            if self._cut and shared:  # Again and again, since peers' streams also write there.
+                shared.release()
+            if self._cut and communicator:
+                communicator.abort()
+
+    def close(self) -> None:
+        """Wait until neither this GPU nor a peer needs anything of this rank, and free it all."""
+        if not self._sentry.is_alive():
+            return self._shared.close() if self._shared else None
+        began = uncut = time.monotonic()
+        with contextlib.suppress(RuntimeError):  # After an illegal access, every call fails.
+            while not self._stream.query() or (self._shared and self._shared.in_use()):
+                now = time.monotonic()
+                uncut = uncut if self._cut else now
+                if now - uncut > _UNWINDING:  # Freeing memory would wait for the stream.
+                    return self._closing.set()
+                time.sleep(min((now - began) / 8, 0.01))
+        self._closing.set()
+        self._sentry.join(_UNWINDING)
+        if self._communicator and not self._sentry.is_alive():
+            self._communicator.close()
+        if self._shared:
+            with torch.cuda.device(self._stream.device):
+                self._shared.close()

@@ -1,0 +1,184 @@
+"""The processes that met at a rendezvous, and the groups that they have formed."""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Collection, Sequence
+
+import torch
+
+from roundel._control.plane import Mesh, listen
+from roundel._engine.cuda.connection import Group
+from roundel._engine.cuda.device import Home
+from roundel._engine.cuda.stream import Lane
+from roundel._engine.engine import Engine
+from roundel._engine.executor import Executor
+from roundel._engine.fault import Fault
+from roundel._engine.request import Request, Spec
+from roundel._errors import PeerLostError, RoundelError
+from roundel._health.forming import FIRST_BARRIER, Opening
+from roundel._health.watchdog import Watchdog
+from roundel._job.transports import assemble
+from roundel._kernels import native
+from roundel._rendezvous.ranks import Card, Roster, own_card
+from roundel._rendezvous.rendezvous import Meeting, swap
+from roundel._settings import Settings
+
+_SHUT_DOWN = Fault("closed", "this rank has called shutdown().")
+_FORKED = Fault(
+    "closed",
+    "this process is a child of a rank (a DataLoader worker, say) and takes no part in the job. "
+    "Make the call in the rank itself.",
+)
+_jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
+
+
+class Job:
+    """Made by all ranks of `meeting` together. `world` is the engine of the group of all."""
+
+    def __init__(self, meeting: Meeting, settings: Settings) -> None:
+        native.choose_isa(settings.isa)
+        self.meeting = meeting
+        self.settings = settings
+        self.rank, self.size = meeting.rank, meeting.size
+        self.closed = False
+        self._numbers = itertools.count()
+        self._mesh = Mesh()
+        try:
+            self.roster = self._introduce()
+        except BaseException:
+            self._mesh.close()
+            raise
+        position = self.roster.neighbours(self.rank).index(self.rank)
+        self.local_rank = position if meeting.slot is None else meeting.slot
+        self.home = Home(self.local_rank)
+        self.watchdog = Watchdog(meeting, self.roster, self._mesh, settings)
+        _jobs.add(self)
+        try:
+            world = self.open_group(range(self.size))
+            assert world is not None
+            self.world = world
+        except BaseException as error:
+            self.close(f"failed in init() with {type(error).__name__}")
+            raise
+
+    def _introduce(self) -> Roster:
+        meeting, timeout = self.meeting, self.settings.start_timeout
+        if meeting.store is None or self.size == 1:
+            return Roster([own_card(meeting, self.settings, 0)])
+        workers = {} if meeting.worker else {rank: str(rank) for rank in range(self.size)}
+
+        def check(absent: list[int]) -> None:
+            for rank in absent:
+                if meeting.endings and rank in workers and meeting.endings.check([workers[rank]]):
+                    how = meeting.endings.get(workers[rank]).decode(errors="replace")
+                    raise PeerLostError(f"init() cannot complete: rank {rank} {how} before it.")
+
+        with listen(meeting.address, self.size) as listener:
+            card = own_card(meeting, self.settings, listener.getsockname()[1])
+            cards = swap(meeting.store, "card", self.rank, range(self.size), card, timeout, check)
+            roster = Roster([Card(*card) for card in cards])
+            workers = {rank: card.worker for rank, card in enumerate(roster.cards)}
+            self._mesh.connect(self.rank, roster, listener, timeout, check)
+        return roster
+
+    def open_group(
+        self,
+        ranks: Sequence[int],
+        *,
+        number: int | None = None,
+        waiters: Collection[int] | None = None,
+    ) -> Engine | None:
+        """Every rank makes the same calls in the same order, but only members wait or get one.
+
+        Members alone may call it if they agree on a `number` of their own, 2**32 or more.
+        `waiters` holds the threads that are blocked by this call, if that is not the caller.
+        """
+        if number is None:
+            number = next(self._numbers)
+        if self.rank not in ranks:
+            return None
+
+        def check() -> None:
+            fault = _SHUT_DOWN if self.closed else self.watchdog.fault_for(number, ranks, 0)
+            if fault:
+                raise fault.error("The forming of a group" if number else "init()")
+
+        def stranded() -> bool:
+            return self.watchdog.fault_for(number, ranks, engine.rounds_played - 1) is not None
+
+        def fail(error: ConnectionError) -> None:
+            engine.abort(self.watchdog.explain(engine, error))
+
+        position = ranks.index(self.rank)
+        opening = Opening(number, ranks, [threading.get_ident()] if waiters is None else waiters)
+        self.watchdog.adopt(opening)
+        try:
+            host = assemble(self.meeting, self.roster, self.settings, number, ranks, check)
+        except BaseException:
+            self.watchdog.retire(opening)
+            raise
+        lane = Lane(self.home, Group(ranks, position, self.roster, self.settings, stranded, fail))
+        executor = Executor(ranks, position, host, lane, self.settings.fusion_threshold)
+        engine = Engine(number, ranks, position, executor, self.watchdog)
+        self.watchdog.adopt(engine)
+        # After this nobody needs the store, which may live in a rank that is about to exit.
+        engine.call(Request(Spec("barrier"), FIRST_BARRIER))
+        return engine
+
+    def close_group(self, engine: Engine) -> None:
+        """Finish what all members have queued, and leave the group. No other member need call."""
+        for request in engine.announce_leaving():
+            with contextlib.suppress(RoundelError):  # It is in the operation's handle.
+                engine.wait(request)
+        engine.executor.lane.drain()  # Once the group is gone, a peer's exit looks like a loss.
+        engine.close(Fault("closed", "its process set has been removed."))
+        self.watchdog.retire(engine)
+
+    def overlap_pays(self, engine: Engine) -> bool:
+        """Shared memory is copied by the cores that compute, so it gains only from an idle one."""
+        threads = torch.get_num_threads() + 1
+        return not engine.segment or not self.roster.crowded(self.rank, threads)
+
+    def _engines(self) -> list[Engine]:
+        return [group for group in self.watchdog.engines.values() if isinstance(group, Engine)]
+
+    def close(self, how: str | None = None) -> list[BaseException]:
+        """Leave the job, and return the errors of the queued operations that could not finish.
+
+        With `how`, the words that peers will use for this rank's end, nothing is waited for.
+        """
+        if self.closed:
+            return []
+        self.closed = True
+        engines = self._engines()
+        queued = [] if how else [(e, r) for e in engines for r in e.announce_leaving()]
+        try:
+            for engine, request in queued:
+                with contextlib.suppress(RoundelError):
+                    engine.wait(request)
+        finally:
+            for engine in engines:
+                engine.close(_SHUT_DOWN)
+            self.watchdog.stop(how)
+        return [request.error for _, request in queued if request.error]
+
+    def _disown(self) -> None:
+        """In a forked child, which has none of the threads and must not speak for the rank."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Destructors would join the threads.
+        if not self.closed:
+            self.closed = True
+            self._mesh.close()  # Or peers would not notice the rank's death.
+            for engine in self._engines():
+                engine.disown(_FORKED)
+
+
+def _after_fork() -> None:
+    for job in _jobs:
+        job._disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,226 @@
+"""The default job: starting and ending it, its process sets, and this rank's place in it."""
+
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable
+
+import torch
+
+from roundel import _exits, _log
+from roundel._collectives.objects import allgather_object
+from roundel._collectives.process_set import ProcessSet, global_process_set, not_initialized
+from roundel._collectives.verbs.moving import barrier
+from roundel._errors import MismatchError, by_rank
+from roundel._job import elastic
+from roundel._job.job import Job
+from roundel._rendezvous import bootstrap
+from roundel._rendezvous.rendezvous import Meeting
+from roundel._settings import Settings
+
+_job: Job | None = None
+_sets: dict[int, ProcessSet] = {}
+_changing = threading.RLock()
+_pid = os.getpid()
+
+
+def init(process_sets: Iterable[ProcessSet] = ()) -> None:
+    """Join the job that launched this process; without a launcher, start a job of one.
+
+    Every rank must call this, with the same `process_sets`. It does nothing if the job is
+    running, and starts a new one after `shutdown`.
+
+    Raises:
+        StartupError: If a rank does not arrive in time, or cannot be reached.
+    """
+    start(bootstrap.meet, process_sets)
+
+
+def start(meet: Callable[[Settings], Meeting], process_sets: Iterable[ProcessSet] = ()) -> None:
+    """`init`, with the ranks that `meet` finds."""
+    global _job, _pid
+    with _changing:
+        if _job is not None:
+            return
+        settings = Settings.from_environment()
+        _log.configure(settings)
+        _job = elastic.enter(settings) if settings.elastic else Job(meet(settings), settings)
+        _pid = os.getpid()
+        _leave_at_exit(_pid)
+        global_process_set.ranks = list(range(_job.size))
+        global_process_set.mpi_comm = _job.meeting.communicator
+        global_process_set.process_set_id, global_process_set._engine = 0, _job.world
+        _sets[0] = global_process_set
+        for process_set in process_sets:
+            if process_set is not global_process_set:
+                add_process_set(process_set)
+
+
+def shutdown() -> None:
+    """Leave the job. This also happens when the interpreter exits.
+
+    Operations that this rank has queued are finished first, if every rank submits them. One that
+    another rank shuts down without submitting fails by name: in its handle, and in the log.
+    """
+    leave(None)
+
+
+def leave(how: str | None) -> None:
+    """`shutdown`; or with `how`, as in "raised ValueError", leave at once and tell the peers so."""
+    global _job
+    with _changing:
+        if _job is None or _pid != os.getpid():
+            return
+        try:
+            for error in _job.close(how):
+                _log.log.warning("%s", error)
+        finally:
+            _job = None
+            for process_set in _sets.values():
+                process_set.process_set_id = process_set._engine = None
+            _sets.clear()
+
+
+@functools.cache
+def _leave_at_exit(pid: int) -> None:
+    """Once in each process, and no sooner than the first `init()`: MPI must be there till then."""
+    _exits.at_exit(leave)
+
+
+def _after_fork() -> None:
+    global _changing
+    _changing = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def current_job(what: str) -> Job:
+    if _job is None:
+        raise not_initialized(what)
+    return _job
+
+
+def is_initialized() -> bool:
+    """Whether `init` has been called, and `shutdown` has not since."""
+    return _job is not None
+
+
+def rank() -> int:
+    """This process's number, from 0 to `size() - 1`."""
+    return current_job("rank()").rank
+
+
+def size() -> int:
+    """How many ranks the job has."""
+    return current_job("size()").size
+
+
+def local_rank() -> int:
+    """This rank's position among the ranks of its host; in an elastic job, its slot there."""
+    return current_job("local_rank()").local_rank
+
+
+def local_size() -> int:
+    """How many ranks this rank's host has."""
+    job = current_job("local_size()")
+    return len(job.roster.neighbours(job.rank))
+
+
+def cross_rank() -> int:
+    """This rank's position among the ranks that have the same local rank."""
+    job = current_job("cross_rank()")
+    return job.roster.counterparts(job.rank).index(job.rank)
+
+
+def cross_size() -> int:
+    """How many hosts have a rank with this local rank."""
+    job = current_job("cross_size()")
+    return len(job.roster.counterparts(job.rank))
+
+
+def device() -> torch.device:
+    """This rank's device: its GPU if the host has any, else the CPU.
+
+    The GPU is the one that the rank's collectives have used, else the one that the script gave
+    `torch.cuda.set_device`, else number `local_rank()` modulo those visible, which this call
+    then makes current.
+    """
+    return current_job("device()").home.device()
+
+
+def _same_everywhere(call: str, ranks: object) -> None:
+    values = allgather_object(f"{call}({ranks})", name="roundel.process_sets")
+    if len(set(values)) > 1:
+        raise MismatchError(
+            f"{call} has different process sets across ranks.\n{by_rank(dict(enumerate(values)))}\n"
+            "Every rank must add and remove the same sets in the same order, members or not."
+        )
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Bring a process set into use, and return it. Every rank must call this, members or not.
+
+    Raises:
+        ValueError: If a rank is repeated or out of range, or a set of those ranks is in use.
+        MismatchError: If the ranks name different sets.
+    """
+    job = current_job("add_process_set()")
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    ranks = process_set.ranks
+    if (comm := process_set.mpi_comm) is not None:
+        from mpi4py import MPI
+
+        members = comm != MPI.COMM_NULL and comm.allgather(job.rank)
+        offers = [
+            sorted(offer) for offer in allgather_object(members, name="roundel.comm") if offer
+        ]
+        ranks = process_set.ranks = sorted(members) if members else offers[0]
+        every = sorted(set(map(tuple, offers)))  # A split gives each rank its own communicator.
+    else:
+        _same_everywhere("add_process_set", ranks)
+        every = [tuple(ranks or ())]
+    for members in every:
+        if (
+            not members
+            or len(set(members)) < len(members)
+            or not 0 <= members[0] <= members[-1] < job.size
+        ):
+            raise ValueError(
+                f"add_process_set: {list(members)} must be distinct ranks from 0 to {job.size - 1}."
+            )
+        if any(existing.ranks == list(members) for existing in _sets.values()):
+            raise ValueError(
+                f"add_process_set: a set of the ranks {list(members)} is in use already."
+            )
+    for members in every:
+        added = process_set if list(members) == ranks else ProcessSet(members)
+        added._engine = job.open_group(members)
+        added.process_set_id = next(n for n in itertools.count() if n not in _sets)
+        _sets[added.process_set_id] = added
+    barrier(name="roundel.process_sets")  # The store may live in a rank that is not a member.
+    return process_set
+
+
+def process_set_of(ranks: Iterable[int]) -> ProcessSet:
+    """The set of exactly these ranks, added if need be. Every rank must call this."""
+    wanted = sorted(ranks)
+    return next((s for s in _sets.values() if s.ranks == wanted), None) or add_process_set(wanted)
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Take a process set out of use. Every rank must call this, members or not.
+
+    Returns False for the global set, and for one that is not in use.
+    """
+    job = current_job("remove_process_set()")
+    if not process_set.process_set_id:
+        return False
+    _same_everywhere("remove_process_set", process_set.ranks)
+    if process_set._engine is not None:
+        job.close_group(process_set._engine)
+    del _sets[process_set.process_set_id]
+    process_set.process_set_id = process_set._engine = None
+    return True

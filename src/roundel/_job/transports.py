@@ -1,0 +1,105 @@
+"""Builds the CPU transport of a group: a segment for each host, and a link between them."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from roundel._errors import StartupError, name_ranks
+from roundel._log import log
+from roundel._rendezvous.ranks import Roster
+from roundel._rendezvous.rendezvous import Meeting, PollingStore, swap, watched
+from roundel._settings import Settings
+from roundel._transport.base import HostTransport
+from roundel._transport.cpu import segment
+from roundel._transport.cpu.links import GlooLink, Link, MpiLink
+from roundel._transport.cpu.network import Network
+from roundel._transport.cpu.shared import Local, SharedMemory, Solo
+
+
+def assemble(
+    meeting: Meeting,
+    roster: Roster,
+    settings: Settings,
+    number: int,
+    ranks: Sequence[int],
+    check: Callable[[], None],
+) -> HostTransport:
+    """Called by every rank of group `number`. `check` raises if one of them has been lost."""
+    if len(ranks) == 1 or meeting.store is None:
+        return Solo()
+    store = dist.PrefixStore(f"group{number}", meeting.store)
+    position = ranks.index(meeting.rank)
+    hosts = roster.by_host(ranks)
+    own = next(host for host in hosts if position in host)
+
+    def tell(topic: str, value: Any) -> list[Any]:
+        timeout = settings.start_timeout
+        return swap(store, topic, meeting.rank, ranks, value, timeout, lambda _: check())
+
+    problem = roster.cards[meeting.rank].no_shared_memory if len(own) > 1 else None
+    slot_bytes = segment.slot_size(len(own), settings.slot_bytes)
+    local: Local = Solo()
+    fd = address = None
+    try:
+        if position == own[0] and len(own) > 1 and not problem:
+            try:
+                fd, address = segment.create(len(own), slot_bytes)
+            except OSError as error:
+                problem = str(error)
+        address = tell("segment", address)[own[0]]
+        if address and not problem:
+            try:
+                crowded = roster.crowded(meeting.rank)
+                mapped = segment.attach(address, own.index(position), len(own), slot_bytes, crowded)
+                local = SharedMemory(mapped, len(own), slot_bytes)
+            except OSError as error:
+                problem = str(error)
+        problems = tell("mapped", problem)
+    finally:
+        if fd is not None:
+            os.close(fd)
+
+    islands: list[list[int]] = []
+    for host in hosts:
+        reason = next((problems[peer] for peer in host if problems[peer]), None)
+        islands += [[peer] for peer in host] if reason else [host]
+        if reason and host is own:
+            local = Solo()
+            if position == host[0] and number == 0:
+                carrier = "Gloo" if meeting.communicator is None else "MPI"
+                who = name_ranks(ranks[peer] for peer in host)
+                log.warning(
+                    "%s use %s, not shared memory, which is slower: %s", who, carrier, reason
+                )
+    if len(islands) == 1:
+        return local
+    link = _connect(meeting, settings, store, number, ranks, check)
+    return Network(position, islands, local, link, settings, compress=len(hosts) > 1)
+
+
+def _connect(
+    meeting: Meeting,
+    settings: Settings,
+    store: dist.Store,
+    number: int,
+    ranks: Sequence[int],
+    check: Callable[[], None],
+) -> Link:
+    if meeting.communicator is not None:
+        return MpiLink(meeting.communicator, ranks, number)
+    position = ranks.index(meeting.rank)
+
+    def connect() -> Link:
+        private = PollingStore(dist.PrefixStore("gloo", store), settings.start_timeout, check)
+        try:
+            return GlooLink(private, position, len(ranks), meeting.address, settings.start_timeout)
+        except RuntimeError as error:
+            check()
+            raise StartupError(
+                f"Gloo could not connect {name_ranks(ranks)} from {meeting.address}: {error}\n"
+                "Check the firewall, or choose another interface with --network-interface."
+            ) from None
+
+    return watched(connect, check)

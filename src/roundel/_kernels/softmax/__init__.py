@@ -1,0 +1,1 @@
+"""Kernels for softmax cross-entropy over one block of classes."""

@@ -1,0 +1,323 @@
+"""The workers of one job, with their hosts, their store and their output.
+
+A crew has no policy, and does not know ranks: hosts and workers may come and go at any time, and
+whoever drives it decides what an ending means.
+"""
+
+import contextlib
+import os
+import queue
+import re
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from roundel._errors import StartupError
+from roundel._exits import describe_exit
+from roundel._launch.options import LaunchError, Options, UsageError, as_variables
+from roundel._launch.output import Console
+from roundel._launch.remote.connection import Connection, Event
+from roundel._launch.signed import SECRET_VARIABLE
+from roundel._rendezvous import addresses, stores
+
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # Schedulers warn of pre-emption with these.
+_HOST_TIMEOUT = 30.0
+# These describe the launcher's own login or machine, and would be wrong on another.
+_NOT_CARRIED = re.compile(
+    r"_|HOME|HOST|HOSTNAME|USER|LOGNAME|SHELL|SHLVL|MAIL|OLDPWD|TMPDIR|DISPLAY|XAUTHORITY"
+    r"|KRB5CCNAME|SLURMD_NODENAME|XDG_RUNTIME_DIR|(SSH|DBUS|XDG_SESSION)_.*"
+)
+# These would place a worker in the job, if any, that the launcher itself is a rank of.
+_OUTER = re.compile(
+    r"(ROUNDEL|HOROVOD)_(RANK|SIZE|HOSTNAME|ELASTIC|GLOO_RENDEZVOUS_.*)"
+    r"|TORCHELASTIC_.*|(LOCAL_|GROUP_)?RANK|(LOCAL_)?WORLD_SIZE"
+)
+
+
+@dataclass(frozen=True)
+class Exited:
+    worker: str
+    host: str
+    code: int  # As `subprocess` gives it.
+    how: str  # Words to follow "rank 3".
+    stderr: str  # The end of it.
+
+
+@dataclass(frozen=True)
+class HostReady:
+    host: str
+
+
+@dataclass(frozen=True)
+class HostLost:
+    host: str
+    why: str
+    workers: list[str]  # Those that were running. No `Exited` follows for them.
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    signal: signal.Signals
+
+
+News = Exited | HostReady | HostLost | Interrupted
+
+
+class Crew:
+    """Use it in a `with` block, from one thread. Nothing that it started outlives the block.
+
+    Call `connect`, then `open_store`, then `spawn` and `next` for as long as the job lasts.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.settings = options.resolved_settings()
+        self.secret = secrets.token_hex(32)
+        self.running: dict[str, str] = {}  # Each worker's host.
+        self.hosts: dict[str, Connection] = {}
+        self._environment = {
+            name: text for name, text in options.environment().items() if not _OUTER.fullmatch(name)
+        }
+        given = any(self._environment.get(name) for name in as_variables({"start_timeout": 0}))
+        self._host_timeout = self.settings.start_timeout if given else _HOST_TIMEOUT
+        self._deadlines: dict[str, float] = {}  # Of the hosts that are yet to answer.
+        self._watching: set[Connection] = set()
+        self._inbox: queue.SimpleQueue[tuple[Connection | None, Event]] = queue.SimpleQueue()
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        self.console = Console(self.options, self._on_broken_pipe)
+        self._pipe_broken = False
+        if threading.current_thread() is threading.main_thread():
+            for number in (*_ENDING_SIGNALS, *_PASSED_SIGNALS, signal.SIGTSTP):
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                    self._handlers[number] = signal.signal(number, self._on_signal)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for connection in self.hosts.values():
+                connection.hang_up()
+            deadline = time.monotonic() + 10
+            for connection in self.hosts.values():
+                connection.finish(max(deadline - time.monotonic(), 0))
+            self.console.close()
+        finally:
+            vars(self).pop("store", None)  # Closes its port now, not at the next collection.
+            for number, handler in self._handlers.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def add_host(self, host: str) -> None:
+        """Start reaching a host. `HostReady` or `HostLost` follows within the start timeout."""
+        self._deadlines[host] = time.monotonic() + self._host_timeout
+        self.hosts[host] = Connection(host, self.options, self.settings.peer_timeout, self._hear)
+
+    def connect(self, hosts: Iterable[str]) -> None:
+        """Reach all of `hosts`, before any worker runs, or raise with each one that failed."""
+        for host in hosts:
+            self.add_host(host)
+        failures: list[str] = []
+        while self._deadlines:
+            # Once the job cannot start, wait only for the hosts that fail in the same way.
+            news = self.next(1 if failures else None)
+            if isinstance(news, Interrupted):
+                raise interruption(news.signal)
+            if isinstance(news, HostLost):
+                failures.append(f"Cannot start ranks on {news.host}: {news.why}")
+            if news is None:
+                break
+        if failures:
+            advice = "`ssh HOST true` must work from here without a password or a question."
+            raise LaunchError("\n".join([*failures, advice]))
+
+    def open_store(self, towards: Iterable[str] = ()) -> None:
+        """Serve the store where the connected hosts, and any named in `towards`, can reach it."""
+        remote = [c for c in self.hosts.values() if not c.local]
+        targets = [name for name in towards if not addresses.is_this_host(name)]
+        targets += [end for c in remote for end in (*c.hello["route"][1:], c.host)]
+        try:
+            self.address = addresses.choose(targets, self.settings.gloo_iface)
+            self.store, self.port = stores.serve(self.address)
+        except StartupError as error:
+            raise LaunchError(str(error)) from None
+        self.note(f"the rendezvous is at {self.address} port {self.port}")
+
+    def threads_each(self, host: str, workers: Mapping[str, int]) -> int:
+        """A worker's share of `host`'s cores, given how many workers each host has."""
+        hello = self.hosts[host].hello
+        same = [name for name in workers if self.hosts[name].hello["machine"] == hello["machine"]]
+        return max(int(hello["cores"]) // sum(workers[name] for name in same), 1)
+
+    def spawn(
+        self,
+        worker: str,
+        host: str,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        *,
+        threads: int,
+        label: str,
+        digits: int = 1,
+        stdin: bool = False,
+    ) -> None:
+        """Start a worker on a host that is ready. `worker` is an id that is never used again.
+
+        It gets the launcher's folder and environment, the secret, and `variables`. Its output is
+        tagged with `label`. When it ends, the store's key roundel/ended/WORKER says how.
+        """
+        connection, environment = self.hosts[host], self._environment
+        if not connection.local:
+            environment = {k: v for k, v in environment.items() if not _NOT_CARRIED.fullmatch(k)}
+            if connection not in self._watching:
+                self._watching.add(connection)
+                timeouts = {"timeout": self._host_timeout, "patience": self.settings.peer_timeout}
+                connection.order("watch", address=self.address, port=self.port, **timeouts)
+        defaults = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
+        columns = self.console.add(worker, label, digits)
+        self.running[worker] = host
+        connection.order(
+            "spawn",
+            worker=worker,
+            command=list(command),
+            folder=_working_folder(),
+            variables={**defaults, **environment, **variables, SECRET_VARIABLE: self.secret},
+            inherit=not connection.local,
+            stdin=connection.stdin if stdin else None,
+            columns=columns,
+        )
+
+    def carried_names(self) -> list[str]:
+        """The variables that a worker must pass on, if it starts ranks on other hosts itself."""
+        names = [name for name in self._environment if not _NOT_CARRIED.fullmatch(name)]
+        return sorted({*names, "OMP_NUM_THREADS", "PYTHONUNBUFFERED", SECRET_VARIABLE})
+
+    def signal(self, number: int, worker: str | None = None) -> None:
+        """Signal a worker, or all of them, together with the helpers in their process groups."""
+        for connection in self._ready():
+            connection.order("signal", number=number, worker=worker)
+
+    def stop(self, number: int) -> None:
+        """Ask every worker to end. Those that outlast the stop timeout or a Ctrl-C are killed."""
+        self.signal(number)
+        self._signal_trees(signal.SIGCONT)
+        for patience in (self.options.stop_timeout, 2):
+            deadline = time.monotonic() + patience
+            while self.running and (left := deadline - time.monotonic()) > 0:
+                if self.next(left) == Interrupted(signal.SIGINT):
+                    break
+            if self.running:
+                self._signal_trees(signal.SIGKILL)
+
+    def note(self, text: str) -> None:
+        if self.options.verbose:
+            self.console.say(text)
+
+    def next(self, timeout: float | None = None) -> News | None:
+        """The next thing that happens, or None if nothing does within `timeout`."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while True:
+            try:
+                # Python runs a handler only once this thread wakes, if another took the signal.
+                wait = min(max(deadline - time.monotonic(), 0), 0.2)
+                if news := self._digest(*self._inbox.get(timeout=wait)):
+                    return news
+            except queue.Empty:
+                for host in [h for h, due in self._deadlines.items() if time.monotonic() > due]:
+                    why = f"no answer within {self._host_timeout:g} s (--start-timeout)."
+                    return self._lose(self.hosts[host], why)
+                if time.monotonic() >= deadline:
+                    return None
+
+    def _digest(self, connection: Connection | None, event: Event) -> News | None:
+        if connection is None:
+            return self._obey(event["signal"])
+        host, kind = connection.host, event["event"]
+        if self.hosts.get(host) is not connection:  # It has been given up.
+            return None
+        if kind == "hello":
+            connection.hello = event
+            del self._deadlines[host]
+            return HostReady(host)
+        if kind == "started":
+            self.note(f"worker {event['worker']} is process {event['pid']} on {host}")
+            return None
+        if kind == "exit":
+            how = event["how"] or describe_exit(event["code"])
+            self._record_ending(event["worker"], how)
+            return Exited(event["worker"], host, event["code"], how, event["stderr"])
+        if kind == "error":
+            advice = "Check the firewall, or choose another interface with --network-interface."
+            return self._lose(connection, f"it {event['text']}\n{advice}")
+        return self._lose(connection, event["text"])
+
+    def _lose(self, connection: Connection, why: str) -> HostLost:
+        host = connection.host
+        del self.hosts[host]
+        self._deadlines.pop(host, None)
+        connection.hang_up()
+        connection.finish(2)
+        workers = [worker for worker, place in self.running.items() if place == host]
+        for worker in workers:
+            self._record_ending(worker, "was lost with its host")
+        return HostLost(host, why, workers)
+
+    def _record_ending(self, worker: str, how: str) -> None:
+        del self.running[worker]
+        self.store.set(f"roundel/ended/{worker}", how)
+        self.note(f"worker {worker} {how}")
+
+    def _obey(self, number: int) -> Interrupted | None:
+        if number in _PASSED_SIGNALS:
+            self.signal(number)
+        elif number == signal.SIGTSTP:
+            self._signal_trees(signal.SIGSTOP)
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)  # Returns on `fg`.
+            signal.signal(number, self._on_signal)
+            self._signal_trees(signal.SIGCONT)
+        else:
+            return Interrupted(signal.Signals(number))
+        return None
+
+    def _ready(self) -> list[Connection]:
+        return [connection for connection in self.hosts.values() if connection.hello]
+
+    def _signal_trees(self, number: int) -> None:
+        for connection in self._ready():
+            connection.order("signal_tree", number=number)
+
+    def _hear(self, connection: Connection, event: Event, data: bytes) -> None:
+        if event["event"] == "output":
+            self.console.feed(event["worker"], event["stream"], data)
+            return
+        if event["event"] == "exit":
+            event["stderr"] = self.console.retire(event["worker"])
+        self._inbox.put((connection, event))
+
+    def _on_signal(self, number: int, _: object = None) -> None:
+        self._inbox.put((None, {"signal": number}))
+
+    def _on_broken_pipe(self) -> None:
+        if not self._pipe_broken:
+            self._pipe_broken = True
+            self._on_signal(signal.SIGPIPE)
+
+
+def interruption(number: signal.Signals) -> LaunchError:
+    return LaunchError(f"The job was ended by {number.name}.", 128 + number, number)
+
+
+def _working_folder() -> str:
+    """By the name that the shell has for it, since a mount point may differ between hosts."""
+    with contextlib.suppress(KeyError, OSError):
+        if os.path.isabs(os.environ["PWD"]) and os.path.samefile(os.environ["PWD"], "."):
+            return os.environ["PWD"]
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("The working folder no longer exists.") from None

@@ -1,0 +1,190 @@
+"""Finds this process's rank and its job's store, whichever launcher started it."""
+
+import ctypes
+import functools
+import hashlib
+import operator
+import os
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from roundel._errors import StartupError
+from roundel._rendezvous import addresses, launchers, over_mpi, stores
+from roundel._rendezvous.launchers import Launch
+from roundel._rendezvous.locator import Beacon
+from roundel._rendezvous.rendezvous import Meeting, swap
+from roundel._settings import Settings
+
+
+@dataclass(frozen=True)
+class _Venue:
+    """Where some ranks meet at each of their `init()` calls."""
+
+    store: dist.Store
+    address: str
+    communicator: Any = None
+    endings: dist.Store | None = None
+
+
+# Kept until the process ends, since a rank that serves a store may shut down before its peers.
+_venues: dict[object, _Venue] = {}
+
+
+def meet(settings: Settings) -> Meeting:
+    """All the ranks that the launcher started, or this one alone if there is no launcher."""
+    launch = launchers.claim(settings)
+    return _meet(settings, launch, range(launch.size)) if launch else Meeting(0, 1)
+
+
+def meet_among(settings: Settings, comm_or_ranks: Any) -> Meeting:
+    """The ranks of an mpi4py communicator, or some of the launcher's, numbered in that order.
+
+    Only they call this. Other ranks may form jobs of their own meanwhile, or none.
+
+    Raises:
+        ValueError: If a rank is repeated or out of range, or this one is not among them.
+    """
+    launch = launchers.claim(settings)
+    if hasattr(comm_or_ranks, "Get_rank"):
+        return _meet_through(settings, comm_or_ranks)
+    members = [operator.index(rank) for rank in comm_or_ranks]
+    rank, size = (launch.rank, launch.size) if launch else (0, 1)
+    if len(set(members)) < len(members) or not all(0 <= member < size for member in members):
+        raise ValueError(f"init: {members} must be distinct ranks from 0 to {size - 1}.")
+    if rank not in members:
+        raise ValueError(
+            f"init: rank {rank} is not among the ranks {members}. Only those may pass this list; "
+            "give the others a list of their own, or have them skip init()."
+        )
+    return _meet(settings, launch, members) if launch else Meeting(0, 1)
+
+
+def _meet(settings: Settings, launch: Launch, members: Sequence[int]) -> Meeting:
+    if len(members) == 1:
+        return Meeting(0, 1)
+    position = members.index(launch.rank)
+    name = hashlib.sha256(repr(list(members)).encode()).hexdigest()[:16]
+    try:
+        if launch.launcher == "roundel" and settings.controller != "mpi":
+            venue = _launchers_venue(
+                launch, settings.gloo_iface, settings.start_timeout, os.getpid()
+            )
+        elif (key := (launch, name, settings.controller, settings.gloo_iface)) in _venues:
+            venue = _venues[key]
+        else:
+            venue = _venues[key] = _open(settings, launch, members, name)
+        # Counted in the store, since a rank may be one process after another: `a.py && b.py`.
+        number = venue.store.add(f"{name}/inits/{position}", 1)
+    except dist.DistError as error:
+        raise StartupError(f"The rendezvous store was lost: {str(error).splitlines()[0]}") from None
+    return Meeting(
+        position,
+        len(members),
+        dist.PrefixStore(f"{name}/{number}", venue.store),
+        venue.address,
+        venue.endings,
+        worker=None if list(members) == list(range(len(members))) else str(launch.rank),
+        communicator=venue.communicator,
+    )
+
+
+def _meet_through(settings: Settings, comm: Any) -> Meeting:
+    if not comm:
+        raise ValueError("init: this rank was given MPI.COMM_NULL. Have it skip init().")
+    if comm.size == 1:
+        return Meeting(0, 1)
+    if settings.controller == "mpi":
+        over_mpi.require_threads()
+    store, address = over_mpi.share_store(comm, settings)
+    address = _own_address(settings, store, address, comm.rank, range(comm.size))
+    _venues["communicator"] = _Venue(store, address)
+    carrier = comm if settings.controller == "mpi" else None
+    return Meeting(comm.rank, comm.size, store, address, communicator=carrier)
+
+
+@functools.lru_cache(maxsize=1)
+def _launchers_venue(launch: Launch, interface: str | None, timeout: float, pid: int) -> _Venue:
+    assert launch.store
+    host, port = launch.store
+    store = stores.connect(host, port, timeout, "the launcher")
+    return _Venue(
+        dist.PrefixStore("roundel", store),
+        addresses.choose([] if addresses.names_loopback(host) else [host], interface),
+        endings=dist.PrefixStore("roundel/ended", store),
+    )
+
+
+def _open(settings: Settings, launch: Launch, members: Sequence[int], name: str) -> _Venue:
+    carrier = None
+    if settings.controller == "mpi":
+        carrier = over_mpi.communicator(launch, members, "Sending data over MPI")
+        over_mpi.require_threads()
+        store, host = over_mpi.share_store(carrier, settings)
+    elif launch.store:
+        host, port = launch.store
+        shared = stores.connect(host, port, settings.start_timeout, launch.launcher)
+        shared = dist.PrefixStore(f"roundel/{name}", shared)
+        store = _unused_part(shared, launch.rank, members, settings.start_timeout)
+    elif launch.one_host or launch.hosts:
+        beacon = Beacon(launch, members, settings)
+        store, host = beacon.lead() if launch.rank == members[0] else beacon.follow()
+    else:
+        comm = over_mpi.communicator(launch, members, "A job that mpirun spreads over hosts")
+        store, host = over_mpi.share_store(comm, settings)
+    return _Venue(store, _own_address(settings, store, host, launch.rank, members), carrier)
+
+
+def _unused_part(
+    store: dist.Store, rank: int, members: Sequence[int], timeout: float
+) -> dist.Store:
+    """A part of torchrun's store that no earlier attempt at this job has written to.
+
+    The store outlives restarts, and hosts count those differently. So each rank shows a new
+    token, and the leader answers every token that it sees with its own, until all have come.
+    """
+    token, began = secrets.token_hex(8), time.monotonic()
+    leader, absent = members[0], list(members[1:])
+    store.set(f"token/{rank}", token)
+    while absent:
+        if rank == leader:
+            absent = [peer for peer in absent if not store.check([f"{token}/here/{peer}"])]
+            for peer in absent:
+                if store.check([f"token/{peer}"]):
+                    store.set(f"answer/{store.get(f'token/{peer}').decode()}", token)
+        elif store.check([f"answer/{token}"]):
+            token = store.get(f"answer/{token}").decode()
+            store.set(f"{token}/here/{rank}", "")
+            break
+        waited = time.monotonic() - began
+        if absent and waited > timeout:
+            raise stores.late(absent if rank == leader else [leader], timeout)
+        time.sleep(min(0.0005 + waited / 8, 0.05))
+    return dist.PrefixStore(token, store)
+
+
+def _own_address(
+    settings: Settings, store: dist.Store, host: str, rank: int, members: Sequence[int]
+) -> str:
+    """Loopback if the ranks share a machine; else the address that routes to the store's `host`.
+
+    On that host itself the name may resolve to loopback, and then the peers' addresses guide.
+    """
+    here = addresses.machine()
+    card = here, addresses.outward_route([host])
+    cards = swap(store, "route", rank, members, card, settings.start_timeout, lambda _: None)
+    far = [route for machine, route in cards if machine != here]
+    return addresses.choose([host, *filter(None, far)] if far else [], settings.gloo_iface)
+
+
+def _after_fork() -> None:
+    for venue in _venues.values():  # Destroying a store's server would join a thread that is gone.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(venue))
+    _venues.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

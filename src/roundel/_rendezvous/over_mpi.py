@@ -1,0 +1,93 @@
+"""Meeting through mpi4py, which is imported only when there is no other way or it is asked for."""
+
+import atexit
+import functools
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from roundel import _exits
+from roundel._errors import StartupError
+from roundel._rendezvous import addresses, stores
+from roundel._rendezvous.launchers import Launch
+from roundel._settings import Settings
+
+_GROUP_TAG = 32767
+
+
+def communicator(launch: Launch, members: Sequence[int], purpose: str) -> Any:
+    """Of `members`, who all call this. `purpose` is what needs it, for errors."""
+    if launch.launcher == "roundel" or launch.store:
+        raise StartupError(
+            f"{purpose} needs ranks that mpirun or srun started, and these are {launch.launcher}'s."
+            "\nUse `roundel run --mpi` or mpirun, or unset ROUNDEL_CONTROLLER and "
+            "HOROVOD_CONTROLLER."
+        )
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise StartupError(
+            f"{purpose} needs mpi4py, which cannot be loaded: {error}\n"
+            "Run `pip install mpi4py` on every host, or start the job with `roundel run`."
+        ) from None
+    if not MPI.Is_initialized():
+        MPI.Init_thread()
+    world = MPI.COMM_WORLD
+    if (world.rank, world.size) != (launch.rank, launch.size):
+        library = MPI.Get_library_version().splitlines()[0][:60]
+        raise StartupError(
+            f"{launch.launcher} made this process rank {launch.rank} of {launch.size}, but MPI "
+            f"says {world.rank} of {world.size}: mpi4py uses another MPI ({library}).\n"
+            "Use that MPI's own mpirun, or under srun give --mpi=pmix or --mpi=pmi2."
+        )
+    _abort_after_a_traceback()
+    if list(members) == list(range(world.size)):
+        return world
+    return world.Create_group(world.group.Incl(list(members)), _GROUP_TAG)
+
+
+@functools.cache
+def _abort_after_a_traceback() -> None:
+    """MPI_Finalize waits for every rank, so one that has raised would never exit."""
+
+    def check() -> None:
+        if _exits.uncaught_error():
+            from mpi4py import run
+
+            run.set_abort_status(1)
+
+    atexit.register(check)
+
+
+def require_threads() -> None:
+    from mpi4py import MPI
+
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise StartupError(
+            "Sending data over MPI needs MPI_THREAD_MULTIPLE, but MPI was started with less.\n"
+            "Leave mpi4py.rc.thread_level alone, or leave out --mpi to use Gloo."
+        )
+
+
+def share_store(comm: Any, settings: Settings) -> tuple[dist.Store, str]:
+    """A new store that the first rank of `comm` serves, and its address."""
+    own = addresses.own_addresses()
+    cards = comm.gather((addresses.machine(), socket.gethostname(), own))
+    store = answer = None
+    if comm.rank == 0:
+        # An address that both hosts have, such as Docker's 172.17.0.1, leads nowhere.
+        _, name, theirs = next((c for c in cards if c[0] != cards[0][0]), ("", "", []))
+        others = [name, *(a for a in theirs if a not in own)] if name else []
+        try:
+            address = addresses.choose(others, settings.gloo_iface)
+            store, port = stores.serve(address)
+            answer = address, port
+        except StartupError as error:
+            answer = error  # type: ignore[assignment]
+    answer = comm.bcast(answer)
+    if isinstance(answer, StartupError):
+        raise answer
+    address, port = answer
+    return store or stores.connect(address, port, settings.start_timeout, "rank 0"), address

@@ -1,0 +1,88 @@
+"""Who is in the job: the card that each rank shows at the rendezvous, and what follows."""
+
+import math
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from roundel._errors import StartupError, by_rank
+from roundel._kernels import native
+from roundel._rendezvous.rendezvous import Meeting
+from roundel._settings import Settings
+from roundel._version import __version__
+
+
+class Card(NamedTuple):
+    host: str
+    pid: int
+    worker: str
+    address: str
+    port: int
+    token: str  # Rank 0's greets every control connection, to turn strays away.
+    cores: list[int]
+    quota: float | None
+    no_shared_memory: str | None  # The reason.
+    shared: dict[str, object]
+
+
+def own_card(meeting: Meeting, settings: Settings, port: int) -> Card:
+    affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
+    return Card(
+        host=settings.hostname or socket.gethostname(),
+        pid=os.getpid(),
+        worker=meeting.worker or str(meeting.rank),
+        address=meeting.address,
+        port=port,
+        token=secrets.token_hex(16),
+        cores=sorted(affinity(0)),
+        quota=cpu_quota(),
+        no_shared_memory=native.missing if settings.shared_memory else "ROUNDEL_SHARED_MEMORY is 0",
+        shared={"Roundel's version": __version__}
+        | {f"ROUNDEL_{name.upper()}": value for name, value in settings.shared().items()},
+    )
+
+
+def cpu_quota() -> float | None:
+    """The cores' worth of time that a container allows, if it sets a limit."""
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return int(quota) / int(period)
+    except (OSError, ValueError):
+        return None
+
+
+class Roster:
+    def __init__(self, cards: Sequence[Card]) -> None:
+        self.cards = cards
+        for name in cards[0].shared:
+            values = {rank: card.shared.get(name) for rank, card in enumerate(cards)}
+            if len(set(values.values())) > 1:
+                raise StartupError(
+                    f"{name} differs across ranks.\n{by_rank(values)}\nMake it the same on all."
+                )
+        self.hosts = self.by_host(range(len(cards)))
+
+    def by_host(self, ranks: Sequence[int]) -> list[list[int]]:
+        """The positions in `ranks` that lie on each host, in order of first appearance."""
+        hosts: dict[str, list[int]] = {}
+        for position, rank in enumerate(ranks):
+            hosts.setdefault(self.cards[rank].host, []).append(position)
+        return list(hosts.values())
+
+    def neighbours(self, rank: int) -> list[int]:
+        """The ranks of the host that `rank` is on."""
+        return next(host for host in self.hosts if rank in host)
+
+    def counterparts(self, rank: int) -> list[int]:
+        """The ranks that have the same local rank as `rank`, one on each host at most."""
+        index = self.neighbours(rank).index(rank)
+        return [host[index] for host in self.hosts if index < len(host)]
+
+    def crowded(self, rank: int, threads: int = 1) -> bool:
+        """Whether the ranks of this rank's host, with `threads` each, outnumber their cores."""
+        near = [self.cards[peer] for peer in self.neighbours(rank)]
+        cores = len({core for card in near for core in card.cores})
+        return len(near) * threads > min(cores, self.cards[rank].quota or math.inf)

@@ -1,0 +1,107 @@
+"""Ranks that have found a common store, and the swapping of small JSON values through it."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from roundel._errors import StartupError
+from roundel._rendezvous.stores import late
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Meeting:
+    rank: int
+    size: int
+    store: dist.Store | None = None  # Empty, and this job's alone. None for a rank on its own.
+    address: str = "127.0.0.1"  # Where this rank listens, and nowhere else.
+    # A launcher that outlives the ranks sets key str(worker) here to how that process ended, as
+    # words to follow "rank 3": "was killed by SIGKILL". `worker` is the rank unless given.
+    endings: dist.Store | None = None
+    worker: str | None = None
+    communicator: Any = None  # mpi4py's, with the same ranks, if data is to travel over MPI.
+    slot: int | None = None  # In an elastic job: a local rank that lasts while others come and go.
+    continues: bool = False  # Whether this is a later generation of an elastic job.
+
+
+def swap(
+    store: dist.Store,
+    topic: str,
+    rank: int,
+    members: Sequence[int],
+    value: Any,
+    timeout: float,
+    check: Callable[[list[int]], None],
+) -> list[Any]:
+    """Every member's `value`. During a long wait, `check(absent ranks)` may raise to end it."""
+    keys = [f"{topic}/{member}" for member in members]
+    began = checked = time.monotonic()
+    try:
+        store.set(f"{topic}/{rank}", json.dumps(value))
+        while not store.check(keys):
+            now = time.monotonic()
+            if now - checked > 0.1 + len(members) / 100 or now - began > timeout:
+                checked = now
+                absent = [m for m, key in zip(members, keys, strict=True) if not store.check([key])]
+                check(absent)
+                if absent and now - began > timeout:
+                    raise late(absent, timeout)
+            time.sleep(min(0.0002 + (now - began) / 8, 0.05))
+        return [json.loads(data) for data in store.multi_get(keys)]
+    except dist.DistError as error:
+        raise StartupError(f"The rendezvous store was lost: {str(error).splitlines()[0]}") from None
+
+
+class PollingStore(dist.Store):
+    """A view of `store` for Gloo, whose waits `check()` can end.
+
+    A store's own wait would keep its client busy after the attempt has been abandoned.
+    """
+
+    def __init__(self, store: dist.Store, timeout: float, check: Callable[[], None]) -> None:
+        super().__init__()
+        self._store, self._timeout, self._check = store, timeout, check
+
+    def set(self, key: str, value: Any) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._store.get(key)
+
+    def wait(self, keys: list[str], timeout: object = None) -> None:
+        began = time.monotonic()
+        while not self._store.check(keys):
+            self._check()
+            if (waited := time.monotonic() - began) > self._timeout:
+                raise RuntimeError(f"a peer did not come within {self._timeout:g} s")
+            time.sleep(min(0.0002 + waited / 8, 0.05))
+
+
+def watched(work: Callable[[], T], check: Callable[[], None]) -> T:
+    """Run a call that cannot be interrupted, and abandon it if `check()` raises meanwhile."""
+    outcome: list[Any] = []
+
+    def attempt() -> None:
+        try:
+            outcome.extend((work(), None))
+        except Exception as error:
+            outcome.extend((None, error))
+
+    thread = threading.Thread(target=attempt, name="roundel-connect", daemon=True)
+    thread.start()
+    thread.join(0.05)
+    while thread.is_alive():
+        check()
+        thread.join(0.05)
+    result, error = outcome
+    if error:
+        raise error
+    value: T = result
+    return value

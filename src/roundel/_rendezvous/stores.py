@@ -1,0 +1,74 @@
+"""Serves and reaches a TCPStore, on one address only and with errors that can be read."""
+
+import contextlib
+import ctypes
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from roundel._errors import StartupError, name_ranks
+from roundel._rendezvous import addresses
+
+_REFUSED_FOR = 2.0
+_WARNING, _ERROR = 1, 2  # Levels of PyTorch's C++ log.
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """TCPStore warns whenever an address has no name in the DNS, which does not matter."""
+    try:
+        level = ctypes.c_int.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_log_level")
+    except (OSError, ValueError):
+        level = ctypes.c_int()
+    before = level.value
+    level.value = _ERROR if before == _WARNING else before
+    try:
+        yield
+    finally:
+        level.value = before
+
+
+def serve(address: str) -> tuple[dist.Store, int]:
+    """A new store, and its port. Left to itself, TCPStore would listen on every interface."""
+    try:
+        listener = addresses.listen(address)
+    except OSError as error:
+        raise StartupError(f"Cannot listen on {address}: {error}") from None
+    port = listener.getsockname()[1]
+    fd = listener.detach()
+    with _quiet():
+        store = dist.TCPStore(
+            address, port, None, True, wait_for_workers=False, master_listen_fd=fd
+        )
+    return store, port
+
+
+def connect(host: str, port: int, timeout: float, owner: str) -> dist.Store:
+    """Reach the store that `owner` serves. It was there before this process, or never will be."""
+    # TCPStore would retry until the timeout, printing a C++ stack each time and deaf to Ctrl-C.
+    began = time.monotonic()
+    while True:
+        try:
+            with socket.create_connection((host, port), timeout) as probe:
+                address = probe.getpeername()[0]
+            with _quiet():
+                return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
+        except (OSError, UnicodeError, dist.DistError) as error:
+            if time.monotonic() - began > min(_REFUSED_FOR, timeout):
+                raise StartupError(
+                    f"Cannot reach the rendezvous at {host} port {port}: "
+                    f"{str(error).splitlines()[0]}.\nCheck that {owner} is still running, and the "
+                    "firewall. --network-interface chooses another interface."
+                ) from None
+        time.sleep(0.1)
+
+
+def late(ranks: Iterable[int], timeout: float) -> StartupError:
+    return StartupError(
+        f"{name_ranks(ranks)} did not reach init() within {timeout:g} s.\n"
+        "Look at the output from there. If start-up is only slow, raise --start-timeout or "
+        "ROUNDEL_START_TIMEOUT."
+    )

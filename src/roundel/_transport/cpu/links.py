@@ -1,0 +1,125 @@
+"""Point-to-point messages between ranks, over Gloo or MPI.
+
+Links move bytes and do no arithmetic. That gives every dtype and op the same treatment on both,
+and keeps the order of a sum independent of where in a fused buffer an element lies.
+"""
+
+import contextlib
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from roundel._transport.tensor_list import as_bytes
+
+
+class Link(Protocol):
+    """Messages with one tag between two ranks arrive in order. Empty tensors are not sent."""
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> list[Any]: ...
+
+    def receive(self, tensor: Tensor, peer: int, tag: int) -> list[Any]: ...
+
+    def wait(self, transfers: Iterable[Any]) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+class GlooLink:
+    # A slow peer is no fault; the watchdog decides when a wait should end.
+    _FOREVER = timedelta(days=3650)
+    _NEVER_SENT = 2**20
+
+    def __init__(self, store: dist.Store, rank: int, size: int, address: str, timeout: float):
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=address)]
+        options._timeout = timedelta(seconds=timeout)
+        options._threads = 1
+        self._store = store  # It may be written in Python, which Gloo does not keep alive.
+        self._group = gloo(store, rank, size, options)
+        self._peers = [peer for peer in range(size) if peer != rank]
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> list[Any]:
+        return self._start(self._group.send, tensor, peer, tag)
+
+    def receive(self, tensor: Tensor, peer: int, tag: int) -> list[Any]:
+        return self._start(self._group.recv, tensor, peer, tag)
+
+    def _start(self, call: Any, tensor: Tensor, peer: int, tag: int) -> list[Any]:
+        try:
+            return [call([as_bytes(tensor)], peer, tag)] if tensor.numel() else []
+        except RuntimeError as error:
+            raise ConnectionError(f"Gloo: {error}") from None
+
+    def wait(self, transfers: Iterable[Any]) -> None:
+        try:
+            for transfer in transfers:
+                transfer.wait(self._FOREVER)
+        except RuntimeError as error:
+            raise ConnectionError(f"Gloo: {error}") from None
+
+    def abort(self) -> None:
+        # Gloo's own abort() leaves waiters blocked. But when any receive times out it closes
+        # every connection of the group, and that wakes them.
+        nothing = torch.empty(1, device="cpu")
+        for peer in self._peers:
+            with contextlib.suppress(RuntimeError):
+                self._group.recv([nothing], peer, self._NEVER_SENT).wait(timedelta(milliseconds=1))
+
+
+class MpiLink:
+    _LARGEST = 2**30  # Counts are 32-bit before MPI 4.
+    _abandoned: list[Any] = []  # noqa: RUF012  MPI may yet write to the buffers of these.
+
+    def __init__(self, parent: Any, members: Sequence[int], tag: int) -> None:
+        from mpi4py import MPI
+
+        self._mpi = MPI
+        everyone = parent.Get_group()
+        group = everyone.Incl(list(members))
+        self._comm = parent.Create_group(group, tag % 32767)
+        group.Free()
+        everyone.Free()
+        # MPICH has about 2,000 communicators to give. At exit, MPI_Finalize frees them.
+        weakref.finalize(self, self._comm.free).atexit = False
+        self._unfinished: dict[int, Any] = {}
+        self._aborted = False
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> list[Any]:
+        return self._start(self._comm.Isend, tensor, peer, tag)
+
+    def receive(self, tensor: Tensor, peer: int, tag: int) -> list[Any]:
+        return self._start(self._comm.Irecv, tensor, peer, tag)
+
+    def _start(self, call: Any, tensor: Tensor, peer: int, tag: int) -> list[Any]:
+        data = as_bytes(tensor).numpy()
+        starts = range(0, len(data), self._LARGEST)
+        try:
+            transfers = [call(data[at : at + self._LARGEST], peer, tag) for at in starts]
+        except self._mpi.Exception as error:
+            raise ConnectionError(f"MPI: {error}") from None
+        self._unfinished.update((id(transfer), transfer) for transfer in transfers)
+        return transfers
+
+    def wait(self, transfers: Iterable[Any]) -> None:
+        # MPI's own wait spins, and cannot be ended; it also moves data only while it is called.
+        for transfer in transfers:
+            began = time.monotonic()
+            try:
+                while not transfer.Test():
+                    if self._aborted:
+                        raise ConnectionError("the wait was aborted")
+                    time.sleep(min((time.monotonic() - began) / 16, 0.002))
+            except self._mpi.Exception as error:
+                raise ConnectionError(f"MPI: {error}") from None
+            del self._unfinished[id(transfer)]
+
+    def abort(self) -> None:
+        self._aborted = True
+        self._abandoned.append(self._unfinished)

@@ -1,0 +1,143 @@
+"""The ranks of one host: over shared memory, or a rank on its own.
+
+Each is a whole transport, and also the lower level of the hierarchy.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from roundel._kernels import native
+from roundel._kernels.reduce import fold
+from roundel._kernels.reduction import Reduction
+from roundel._transport.base import HostTransport
+from roundel._transport.tensor_list import Chain
+
+
+class Local(HostTransport, Protocol):
+    def scatter_reduced(
+        self, source: Chain, start: int, counts: Sequence[int], target: Tensor, how: Reduction
+    ) -> None:
+        """Cut `source` from `start` on into `counts`; rank r gets the reduction of cut r."""
+
+    def gather_into(
+        self, source: Tensor | None, counts: Sequence[int], target: Chain, start: int
+    ) -> None:
+        """Join every rank's `source` in `target` from `start` on. None: it is in place."""
+
+
+class SharedMemory:
+    def __init__(self, segment: "native.core.Segment", size: int, slot_bytes: int) -> None:
+        self.segment = segment
+        self._size = size
+        self._message_bytes = slot_bytes - 8  # The core puts the length in front.
+
+    def agree(self, key: int, digest: int) -> bool:
+        return self.segment.agree(key, digest)
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        # A full slot means that more follows.
+        limit = self._message_bytes
+        rounds = [self.segment.swap(message[:limit])]
+        while any(len(part) == limit for part in rounds[-1]):
+            start = len(rounds) * limit
+            rounds.append(self.segment.swap(message[start : start + limit]))
+        if len(rounds) == 1:
+            return rounds[0]
+        return [b"".join(parts) for parts in zip(*rounds, strict=True)]
+
+    def allreduce(self, sources: list[Tensor], targets: list[Tensor], how: Reduction) -> None:
+        source, target = Chain(sources), Chain(targets)
+        recipe = native.recipe(how, source.dtype, target.dtype)
+        self.segment.allreduce(recipe, source.spans, target.spans)
+
+    def reducescatter(
+        self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
+    ) -> None:
+        self.scatter_reduced(Chain([source]), 0, counts, target, how)
+
+    def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
+        self.gather_into(source, counts, Chain([target]), 0)
+
+    def broadcast(self, tensors: list[Tensor], root: int) -> None:
+        chain = Chain(tensors, raw=True)
+        self.gather_into(None, only(root, chain.length, self._size), chain, 0)
+
+    def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], target: Tensor) -> None:
+        matrix = native.words([count * source.itemsize for row in counts for count in row])
+        self.segment.alltoall(source.data_ptr(), matrix, target.data_ptr())
+
+    def scatter_reduced(
+        self, source: Chain, start: int, counts: Sequence[int], target: Tensor, how: Reduction
+    ) -> None:
+        recipe = native.recipe(how, source.dtype, target.dtype)
+        self.segment.reducescatter(
+            recipe, source.spans, start, native.words(counts), target.data_ptr()
+        )
+
+    def gather_into(
+        self, source: Tensor | None, counts: Sequence[int], target: Chain, start: int
+    ) -> None:
+        address = 0 if source is None else source.data_ptr()
+        self.segment.allgather(
+            address, target.dtype.itemsize, target.spans, start, native.words(counts)
+        )
+
+    def set_eager(self, eager: bool) -> None:
+        self.segment.set_eager(eager)
+
+    def abort(self) -> None:
+        self.segment.abort()
+
+
+class Solo:
+    """One rank, which needs neither the core nor anyone else."""
+
+    def agree(self, key: int, digest: int) -> bool:
+        return True
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        return [message]
+
+    def allreduce(self, sources: list[Tensor], targets: list[Tensor], how: Reduction) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            fold(target, [source], how)
+
+    def reducescatter(
+        self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
+    ) -> None:
+        fold(target, [source], how)
+
+    def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
+        target.view(-1).copy_(source.view(-1))
+
+    def broadcast(self, tensors: list[Tensor], root: int) -> None:
+        """The root has its own tensors."""
+
+    def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], target: Tensor) -> None:
+        target.view(-1).copy_(source.view(-1))
+
+    def scatter_reduced(
+        self, source: Chain, start: int, counts: Sequence[int], target: Tensor, how: Reduction
+    ) -> None:
+        for piece, place in source.beside(start, target):
+            fold(place, [piece], how)
+
+    def gather_into(
+        self, source: Tensor | None, counts: Sequence[int], target: Chain, start: int
+    ) -> None:
+        if source is not None:
+            for piece, value in target.beside(start, source):
+                piece.copy_(value)
+
+    def set_eager(self, eager: bool) -> None:
+        """There is nobody to wait for."""
+
+    def abort(self) -> None:
+        """There is no wait to end."""
+
+
+def only(rank: int, count: int, size: int) -> list[int]:
+    """Counts in which one rank has everything."""
+    return [0] * rank + [count] + [0] * (size - rank - 1)

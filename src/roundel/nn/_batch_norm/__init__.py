@@ -1,0 +1,1 @@
+"""Batch normalization over a batch that is spread across devices and ranks."""

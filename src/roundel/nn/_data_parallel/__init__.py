@@ -1,0 +1,1 @@
+"""`DataParallel`: one process, one batch, several devices."""

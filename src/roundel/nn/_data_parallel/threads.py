@@ -1,0 +1,121 @@
+"""The threads of one DataParallel call, and the meetings at which they pool a layer's work.
+
+Replicas only hand in their tensors. The caller's thread does the pooled work, as one autograd
+node. So backward needs no meeting, which on a shared autograd thread could never take place, and
+collectives come from a thread that the engine's deadlock check already watches.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from roundel._engine.cuda import device
+from roundel._errors import MismatchError
+
+_local = threading.local()
+
+
+class _Offer(NamedTuple):
+    key: object
+    label: Callable[[], str]
+    work: Callable[[list[Any], "Crew"], Sequence[Any]]
+    value: Any
+
+
+class _Ended(NamedTuple):
+    value: Any
+    error: BaseException | None
+
+
+class _Dismissed(BaseException):
+    """Unwinds a replica whose meeting will not take place."""
+
+
+def seated() -> bool:
+    """Whether this thread runs a replica."""
+    return hasattr(_local, "seat")
+
+
+def meet(
+    key: object,
+    label: Callable[[], str],
+    work: Callable[[list[Any], "Crew"], Sequence[Any]],
+    value: Any,
+) -> Any:
+    """Wait until every replica has brought a value for `key`; return this one's part of `work`."""
+    crew, index = _local.seat
+    if not crew.dismissed:
+        crew.news.put((index, _Offer(key, label, work, value)))
+        answer = crew.answers[index].get()
+        if answer is not _Dismissed:
+            return answer
+    raise _Dismissed
+
+
+class Crew:
+    def __init__(self, tasks: Sequence[Callable[[], Any]], label: Callable[[int], str]) -> None:
+        self.news: SimpleQueue[tuple[int, _Offer | _Ended]] = SimpleQueue()
+        self.answers: list[SimpleQueue[Any]] = [SimpleQueue() for _ in tasks]
+        self.dismissed = False
+        self.link: Tensor | None = None  # An output of the last meeting, for the next to depend on.
+        self._tasks = tasks
+        self._label = label
+        self._callers_gpu = device.current_index()
+
+    def run(self) -> list[Any]:
+        """Run each task on a thread of its own. The first failure is raised when all have ended."""
+        threads = []
+        try:
+            for index in range(len(self._tasks)):
+                thread = threading.Thread(
+                    target=self._serve, args=[index], name=f"replica {index}", daemon=True
+                )
+                thread.start()
+                threads.append(thread)
+            return self._chair()
+        finally:
+            self.dismissed = True
+            for answers in self.answers:
+                answers.put(_Dismissed)
+            for thread in threads:
+                thread.join()
+
+    def _serve(self, index: int) -> None:
+        _local.seat = self, index
+        device.work_for(self._callers_gpu)
+        try:
+            self.news.put((index, _Ended(self._tasks[index](), None)))
+        except BaseException as error:
+            self.news.put((index, _Ended(None, error)))
+
+    def _chair(self) -> list[Any]:
+        while True:
+            arrived = dict(self.news.get() for _ in self._tasks)
+            states = [arrived[index] for index in range(len(arrived))]
+            for index, state in enumerate(states):
+                if isinstance(state, _Ended) and state.error:
+                    state.error.add_note(f"Raised in {self._label(index)}.")
+                    raise state.error
+            offers = [state for state in states if isinstance(state, _Offer)]
+            if not offers:
+                return [state.value for state in states]
+            if len(offers) < len(states) or any(o.key != offers[0].key for o in offers):
+                raise self._parted(states)
+            results = offers[0].work([offer.value for offer in offers], self)
+            for answers, result in zip(self.answers, results, strict=True):
+                answers.put(result)
+
+    def _parted(self, states: Sequence[_Offer | _Ended]) -> MismatchError:
+        rows = "\n".join(
+            f"  {self._label(index)}: "
+            + (f"waits in {state.label()}" if isinstance(state, _Offer) else "has returned")
+            for index, state in enumerate(states)
+        )
+        return MismatchError(
+            f"DataParallel: the replicas took different branches.\n{rows}\n"
+            "Every replica must call the same SyncBatchNorm layers in the same order. One that "
+            "has no samples for a branch can pass an empty batch through it."
+        )

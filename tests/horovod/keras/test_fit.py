@@ -1,0 +1,389 @@
+"""`model.fit` on two ranks against one process, on each back end."""
+
+import logging
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tests.support.keras_models import (
+    BATCH,
+    assert_close,
+    assert_replicas,
+    build,
+    data,
+    fit,
+    values,
+)
+
+
+def test_fit_equals_one_process(pair):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+
+        def adam():
+            return keras.optimizers.AdamW(0.05, global_clipnorm=0.3)
+
+        model, reference = build(hvd.rank()), build(0)
+        optimizer = hvd.DistributedOptimizer(adam())
+        assert isinstance(optimizer, keras.optimizers.AdamW)
+        model.compile(optimizer, "mse")
+        callbacks = [
+            hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+            hvd.callbacks.MetricAverageCallback(),
+        ]
+        history = fit(model, data(hvd.rank()), callbacks=callbacks)
+        reference.compile(adam(), "mse")
+        assert_close(history["loss"], fit(reference, data(), 2 * BATCH)["loss"])
+        assert_close(values(model, optimizer), values(reference, reference.optimizer))
+        return values(model, optimizer)
+
+    assert_replicas(pair.run(work))
+
+
+@pytest.mark.parametrize(
+    "wrapped_by", ["compile", pytest.param("the user", marks=pytest.mark.long)]
+)
+def test_an_overflow_on_one_rank_skips_the_step_on_all(pair, wrapped_by):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+
+        keras.mixed_precision.set_global_policy("mixed_float16")
+
+        def train(rank, batch, wrap):
+            x, y = data()
+            x, y = x / 8, y / 8
+            y[2 * BATCH + 1] = 3e4  # In rank 1's second batch.
+            optimizer = keras.optimizers.SGD(0.05, momentum=0.5)
+            if wrapped_by == "the user":
+                optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+            model = build(0)
+            model.compile(wrap(optimizer), "mse")
+            fit(model, (x, y) if rank is None else (x[rank::2], y[rank::2]), batch, epochs=1)
+            return model
+
+        model = train(hvd.rank(), BATCH, hvd.DistributedOptimizer)
+        reference = train(None, 2 * BATCH, lambda optimizer: optimizer)
+        assert int(keras.ops.convert_to_numpy(model.optimizer.iterations)) == 3
+        assert float(keras.ops.convert_to_numpy(model.optimizer.dynamic_scale)) == 2**14
+        assert_close(values(model, model.optimizer), values(reference, reference.optimizer), 1e-3)
+        return values(model, model.optimizer)
+
+    assert_replicas(pair.run(work))
+
+
+def test_accumulated_passes_make_one_step_and_one_reduction(pair):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+        from roundel._job.lifecycle import current_job
+
+        model, reference = build(0), build(0)
+        optimizer = hvd.DistributedOptimizer(
+            keras.optimizers.Adam(0.05),
+            backward_passes_per_step=2,
+            average_aggregated_gradients=True,
+            gradient_predivide_factor=4.0,
+        )
+        model.compile(optimizer, "mse", steps_per_execution=2)
+        engine = current_job("test").world
+        before = engine.activity().settled
+        fit(model, data(hvd.rank()))
+        per_step = 2 if keras.backend.backend() == "torch" else 1  # Eager code votes first.
+        assert engine.activity().settled - before == 4 * per_step
+        reference.compile(keras.optimizers.Adam(0.05), "mse")
+        fit(reference, data(), 4 * BATCH)
+        assert_close(values(model, optimizer), values(reference, reference.optimizer))
+        return values(model)
+
+    assert_replicas(pair.run(work))
+
+
+def test_a_checkpoint_on_one_rank_resumes_all(pair, tmp_path):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+
+        path = tmp_path / "best.keras"
+        model = build(0)
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.05)), "mse")
+        saver = hvd.callbacks.BestModelCheckpoint("loss", filepath=path)
+        fit(model, data(hvd.rank()), epochs=1, callbacks=[saver] if hvd.rank() == 0 else [])
+        if hvd.rank() == 0:
+            plain = keras.models.load_model(path)
+            assert not hasattr(plain.optimizer, "register_local_var")
+            assert_close(values(plain, plain.optimizer), values(model, model.optimizer), 0)
+            resumed = hvd.load_model(path)
+        else:
+            resumed = build(5)
+            resumed.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.9)), "mse")
+        start = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+        fit(resumed, data(hvd.rank()), epochs=1, callbacks=[start])
+        fit(model, data(hvd.rank()), epochs=1)
+        assert_close(values(resumed, resumed.optimizer), values(model, model.optimizer), 0)
+        return values(resumed)
+
+    assert_replicas(pair.run(work))
+
+
+def test_a_custom_optimizer_under_loss_scaling_is_saved_as_itself(pair, tmp_path):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+
+        @keras.saving.register_keras_serializable("tests")
+        class Custom(keras.optimizers.SGD):
+            pass
+
+        path, model = tmp_path / f"{hvd.rank()}.keras", build(0)
+        inner = hvd.DistributedOptimizer(Custom(0.1, momentum=0.5))
+        model.compile(keras.optimizers.LossScaleOptimizer(inner), "mse")
+        model.optimizer.build(model.trainable_variables)
+        model.save(path)
+        loaded = hvd.load_model(path)
+        assert type(loaded.optimizer.inner_optimizer) is Custom
+        assert type(loaded.optimizer._optimizer) is keras.optimizers.LossScaleOptimizer
+        assert_close(values(loaded.optimizer), values(model.optimizer), 0)
+
+    pair.run(work)
+
+
+def test_local_layers_are_neither_broadcast_nor_averaged(pair):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+
+        model = build(hvd.rank())
+        optimizer = hvd.PartialDistributedOptimizer(
+            keras.optimizers.SGD(0.1, momentum=0.5), local_layers=model.layers[1]
+        )
+        model.compile(optimizer, "mse")
+        start = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+        samples = [part[:BATCH] for part in data(hvd.rank())]
+        fit(model, samples, epochs=1, callbacks=[start])
+
+        x, y = samples
+        w1, b1, _, _ = build(0).get_weights()
+        _, _, w2, b2 = build(hvd.rank()).get_weights()
+        gradient = 2 * (np.tanh(x @ w1 + b1) @ w2 + b2 - y).sum(0) / y.size
+        assert_close(values(model)[3], b2 - 0.1 * gradient / 2)
+        assert_close(values(optimizer)[-1], -0.1 * gradient / 2)
+        return values(model.layers[0])
+
+    assert_replicas(pair.run(work))
+
+
+def test_unequal_numbers_of_batches_are_an_error_on_every_rank(pair):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+        from horovod._keras.backend import bridge
+
+        model = build(0)
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+        samples = [part[: BATCH * (1 + hvd.rank())] for part in data(hvd.rank())]
+        with pytest.raises(Exception, match="has different kinds of operation across ranks"):
+            fit(model, samples, callbacks=[hvd.callbacks.MetricAverageCallback()])
+        bridge().recover()
+        assert float(hvd.allreduce(float(hvd.rank()))) == 0.5
+
+    pair.run(work)
+
+
+def test_warmup_and_schedule(pair):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+
+        rates = []
+
+        class Recorder(keras.callbacks.Callback):
+            def on_train_batch_end(self, batch, logs=None):
+                rates.append(values(self.model.optimizer)[1])
+
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        model.set_weights([np.zeros((1, 1))])
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.8, momentum=0.5))
+        model.compile(optimizer, lambda _, output: output)  # The gradient is always 1.
+        callbacks = [
+            hvd.callbacks.LearningRateWarmupCallback(0.8, warmup_epochs=2),
+            hvd.callbacks.LearningRateScheduleCallback(0.8, 0.1, start_epoch=3),
+            Recorder(),
+        ]
+        history = fit(model, [np.ones((2, 1), "float32")] * 2, 1, epochs=4, callbacks=callbacks)
+        assert_close(rates, [0.5, 0.6, 0.7, 0.8, 0.8, 0.8, 0.08, 0.08])
+        assert_close(history["lr"], [0.6, 0.8, 0.8, 0.08])
+        # Corrected momentum is a sum of gradients, times the present rate.
+        expected = -sum(rate * (2 - 0.5**step) for step, rate in enumerate(rates))
+        assert_close(values(model), [[[expected]]])
+
+    pair.run(work)
+
+
+def test_collectives_on_values(pair):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+
+        def check(actual, expected):
+            assert keras.ops.is_tensor(actual)
+            assert keras.ops.convert_to_numpy(actual).tolist() == expected
+
+        rank = hvd.rank()
+        check(hvd.allreduce(1.0 + rank), 1.5)
+        check(hvd.allreduce(np.array([1, 2]) * (rank + 1), name="n", average=False), [3, 6])
+        check(hvd.allreduce([2.0 * rank], op=hvd.Max, postscale_factor=3), [6])
+        check(hvd.allgather([rank] * (rank + 1)), [0, 1, 1])
+        check(hvd.broadcast(10 + rank, 1), 11)
+        check(hvd.reducescatter(np.arange(3.0, dtype="float32") + rank), [[0.5, 1.5], [2.5]][rank])
+
+    pair.run(work)
+
+
+def test_misuse_is_refused(pair):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+
+        sgd = keras.optimizers.SGD()
+        for call, words in [
+            (lambda: hvd.DistributedOptimizer("sgd"), "takes a Keras 3 optimizer"),
+            (lambda: hvd.DistributedOptimizer(sgd, backward_passes_per_step=0), "1 or more"),
+            (lambda: hvd.DistributedOptimizer(sgd, op=hvd.Max), "not by max"),
+            (
+                lambda: hvd.DistributedOptimizer(sgd, op=hvd.Sum, gradient_predivide_factor=2),
+                "needs op=Average",
+            ),
+            (
+                lambda: hvd.PartialDistributedOptimizer(sgd, local_layers=keras.layers.Dense(1)),
+                "Build the model first",
+            ),
+            (lambda: hvd.callbacks.BestModelCheckpoint().on_train_begin(), "nowhere to save"),
+        ]:
+            with pytest.raises(ValueError, match=words):
+                call()
+        with pytest.raises(RuntimeError, match="BroadcastGlobalVariablesCallback"):
+            hvd.broadcast_global_variables(0)
+
+    pair.run(work)
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+def test_a_gradient_that_only_one_rank_has(pair):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+
+        variables = [keras.Variable(np.ones(3, "float32")) for _ in range(3)]
+        optimizer = keras.optimizers.SGD(1.0, weight_decay=0.5)
+        optimizer = hvd.DistributedOptimizer(hvd.DistributedOptimizer(optimizer), op=hvd.Sum)
+        gradient = keras.ops.full((3,), 1.0 + hvd.rank())
+        with pytest.warns(UserWarning, match="Gradients do not exist"):
+            optimizer.apply([gradient, gradient if hvd.rank() else None, None], variables)
+        assert [keras.ops.convert_to_numpy(v)[0] for v in variables] == [-2.5, -1.5, 1]
+
+    pair.run(work)
+
+
+@pytest.mark.parametrize("backend", ["jax"])
+def test_values_inside_jax_jit(pair):
+    def work():
+        import jax
+        import jax.numpy as jnp
+
+        import horovod.keras as hvd
+
+        rank = hvd.rank()
+        step = jax.jit(lambda x: (hvd.allreduce(x, op=hvd.Sum), hvd.broadcast(rank, 1)))
+        for dtype in (jnp.bfloat16, jnp.float32):
+            total, root = step(jnp.full(300_001, rank + 1, dtype))
+            assert total.dtype == dtype and (total == 3).all() and root == 1
+        with pytest.raises(TypeError, match=r"cannot run inside jax\.jit"):
+            jax.jit(hvd.allgather)(jnp.ones(2))
+
+    pair.run(work)
+
+
+@pytest.mark.parametrize("backend", ["tensorflow"])
+def test_xla_is_refused_with_the_remedy(pair):
+    def work():
+        import keras
+
+        import horovod.tensorflow.keras as hvd
+
+        model = build(0)
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse", jit_compile=True)
+        with pytest.raises(ValueError, match="Pass jit_compile=False"):
+            fit(model, data(hvd.rank()))
+
+    pair.run(work)
+
+
+@pytest.mark.parametrize("backend", ["tensorflow"])
+def test_a_model_that_the_first_batch_builds_is_broadcast_after_it(pair):
+    def work():
+        import keras
+
+        import horovod.tensorflow.keras as hvd
+
+        keras.utils.set_random_seed(hvd.rank())
+        model = keras.Sequential([keras.layers.Dropout(0.5), keras.layers.Dense(2)])
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam()), "mse")
+        fit(model, data(hvd.rank()), callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(1)])
+        return model.get_weights(), values(model.layers[0])
+
+    weights, seeds = zip(*pair.run(work), strict=True)
+    assert_replicas(weights)
+    assert (seeds[0][0] != seeds[1][0]).any()
+
+
+@pytest.mark.parametrize("backend", ["torch"])
+def test_torch_compile(pair):
+    def work():
+        import keras
+        import torch
+
+        import horovod.keras as hvd
+
+        model, reference = build(0), build(0)
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse", jit_compile=True)
+        with torch.compiler.set_stance(force_backend="eager"):  # Traces, and generates no code.
+            fit(model, data(hvd.rank()))
+        reference.compile(keras.optimizers.SGD(0.1), "mse")
+        fit(reference, data(), 2 * BATCH)
+        assert_close(values(model), values(reference))
+
+    pair.run(work)
+
+
+@pytest.mark.parametrize("seeds_differ", [True, False])
+def test_a_forgotten_broadcast_is_logged_and_a_join_is_not(pair, seeds_differ):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+        from horovod._keras.drift import DriftWatch
+        from roundel._collectives.start import join
+
+        DriftWatch._strikes = 0
+        model = build(hvd.rank() * seeds_differ)
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+        with mock.patch.object(logging.getLogger("roundel"), "warning") as warning:
+            fit(model, data(hvd.rank()), epochs=2 - hvd.rank())
+            join()
+        return [call.args[0][:32] for call in warning.call_args_list]
+
+    assert pair.run(work) == [["The ranks hold different weights"] * seeds_differ, []]

@@ -1,0 +1,80 @@
+"""Compiles the Triton kernels for Hopper in the place of launching them, and prints their needs."""
+
+import contextlib
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from roundel._kernels.packing import Bundle
+from roundel._kernels.reduction import Reduction
+from roundel._kernels.softmax.plain import Block
+
+
+class Hopper:
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def report(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "kernel.ptx")).write_text(kernel.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", source]
+        said = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    needs = {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "spilled": int(re.search(r"(\d+) bytes spill stores", said.stderr)[1]),
+        "serialized": "serialized" in said.stderr,
+    }
+    print(json.dumps(needs))
+
+
+def compile_instead(function, grid):
+    return lambda *args, **options: report(function.warmup(*args, grid=grid, **options))
+
+
+def softmax(kernels, dtype, width, gain=False, bias=False):
+    features, weight = torch.zeros(301, width, dtype=dtype), torch.zeros(1001, width, dtype=dtype)
+    gain, bias = (torch.ones(1001) if wanted else None for wanted in (gain, bias))
+    block = Block(features, weight, gain, bias, torch.zeros(301, dtype=torch.int64), 0)
+    kernels.summarize(block, with_total=bias is not None)
+    kernels.differentiate(block, torch.zeros(4, 301))
+
+
+def main():
+    triton.runtime.driver.set_active(Hopper())
+    from roundel._kernels import packing_triton
+    from roundel._kernels.softmax import resident, tiled
+
+    triton.runtime.KernelInterface.__getitem__ = compile_instead
+    triton.compiler.CompiledKernel.__getitem__ = lambda kernel, _: report(kernel) or mock.Mock()
+    torch.cuda.device = lambda _: contextlib.nullcontext()
+    tiled.processors = lambda _: 132
+
+    softmax(resident, torch.bfloat16, 512)
+    softmax(resident, torch.bfloat16, 512, gain=True)
+    softmax(resident, torch.float16, 504, bias=True)
+    softmax(resident, torch.float16, 8)
+    softmax(tiled, torch.bfloat16, 1024)
+    packer, bundle = packing_triton.TritonPacker(), Bundle([torch.ones(5), torch.ones(9000)])
+    flat, flags = torch.empty(bundle.length).half(), torch.zeros(2, dtype=torch.int32)
+    packer.pack(bundle, 0, flat, Reduction(prescale=0.5), flags)
+    packer.unpack(bundle, 0, [flat, flat], Reduction(divisor=2))
+    packer.scan(bundle, flags)
+
+
+if __name__ == "__main__":
+    main()

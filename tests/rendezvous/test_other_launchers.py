@@ -1,0 +1,93 @@
+"""Real torchrun, and the mpirun of Open MPI and of MPICH, on one host and on two."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.hosts import require
+from tests.support.launcher import ROOT
+
+PROGRAM = ("-m", "tests.support.programs")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
+FOLDERS = {"openmpi": Path(sys.executable).parent, "mpich": ROOT / ".venv-mpich/bin"}
+AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+
+
+@pytest.fixture(params=FOLDERS)
+def mpi(request):
+    folder = FOLDERS[request.param]
+    require(None if (folder / "mpirun").exists() else f"{folder}/mpirun is missing: `make test`")
+    return folder
+
+
+def start(command, **env):
+    env = os.environ | AS_ROOT | {"OMP_NUM_THREADS": "1"} | env
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL}
+    return subprocess.Popen(command, cwd=ROOT, env=env, text=True, **pipes)
+
+
+def finish(*processes):
+    try:
+        return "".join(process.communicate(timeout=240)[0] for process in processes)
+    finally:
+        for process in processes:
+            process.terminate()
+
+
+def oks(*processes):
+    output = finish(*processes)
+    assert [process.returncode for process in processes] == [0] * len(processes), output
+    return sorted(re.findall(r"\bok (.*)", output))
+
+
+def test_torchrun_restarts_a_job_that_has_its_own_process_group(cluster):
+    flags = ["--standalone", "--nproc-per-node", 2, "--max-restarts", 1]
+    command = cluster.switch.command(*TORCHRUN, *flags, *PROGRAM, "beside_a_process_group")
+    assert oks(start(command)) == ["0 2 3 127.0.0.1", "1 2 3 127.0.0.1"]
+
+
+def test_torchrun_on_two_hosts(cluster):
+    flags = ["--nnodes", 2, "--master-addr", "node0", "--node-rank"]
+    hosts = enumerate(cluster.hosts[:2])
+    agents = [start(host.command(*TORCHRUN, *flags, n, *PROGRAM, "plain")) for n, host in hosts]
+    assert oks(*agents) == ["0 1 3 10.77.0.1 False", "1 1 3 10.77.0.2 False"]
+
+
+def test_mpirun_on_one_host_needs_no_mpi4py(mpi):
+    command = [
+        mpi / "mpirun",
+        "-np",
+        "2",
+        "-host",
+        "localhost:2",
+        mpi / "python",
+        *PROGRAM,
+        "plain",
+    ]
+    assert oks(start(command)) == ["0 2 3 127.0.0.1 False", "1 2 3 127.0.0.1 False"]
+
+
+def test_mpirun_on_two_hosts(mpi, cluster, access):
+    ssh = " ".join([*access.flags, "-o", "StrictHostKeyChecking=accept-new"])
+    command = [mpi / "mpirun", "-np", 2, "-host", "node0:1,node1:1", mpi / "python", *PROGRAM]
+    env = access.env | {"PRTE_MCA_plm_ssh_args": ssh, "HYDRA_LAUNCHER_EXTRA_ARGS": ssh}
+    job = start(cluster.hosts[0].command(*command, "plain"), **env)
+    assert oks(job) == ["0 1 3 10.77.0.1 True", "1 1 3 10.77.0.2 True"]
+
+
+def test_every_collective_over_mpi_flat_and_hierarchical(mpi, cluster, access):
+    launcher = [mpi / "python", "-m", "roundel", "run", "--mpi", "-H", "node0:2,node1:1"]
+    command = [*launcher, *access.flags, mpi / "python", *PROGRAM, "over_mpi"]
+    job = start(cluster.hosts[0].command(*command), **access.env)
+    assert oks(job) == ["0 node0", "1 node0", "2 node1"]
+
+
+def test_a_rank_that_raises_ends_an_mpi_job_while_the_others_sleep(launch):
+    command = [sys.executable, *PROGRAM, "raises_while_others_sleep"]
+    job = launch("horovodrun", "-np", 2, "--mpi", *command)
+    assert job.wait() == 1
+    assert "ValueError: the real cause" in job.stderr

@@ -1,0 +1,84 @@
+"""A real Slurm of two nodes, inside test hosts."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.rendezvous.test_other_launchers import PROGRAM, oks, start
+from tests.support.hosts import Cluster, require
+from tests.support.launcher import wait_until
+
+pytestmark = pytest.mark.long
+
+CONFIG = """\
+ClusterName=test
+SlurmctldHost=switch
+AuthInfo=socket={folder}/munge
+StateSaveLocation={folder}
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmdSpoolDir={folder}/%n
+ProctrackType=proctrack/linuxproc
+SlurmdParameters=config_overrides
+MpiDefault=none
+NodeName=node[0-1] CPUs=2
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    missing = [name for name in ("munged", "slurmctld", "slurmd", "srun") if not shutil.which(name)]
+    require(missing and f"{', '.join(missing)} must be installed")
+    folder = tmp_path_factory.mktemp("slurm")
+    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
+    (folder / "key").write_bytes(os.urandom(64))
+    env = {"SLURM_CONF": str(folder / "slurm.conf")}
+    with Cluster(2, debian=True) as cluster, contextlib.ExitStack() as daemons:
+
+        def serve(host, *words):
+            daemon = subprocess.Popen(host.command(*words), env=os.environ | env)
+            daemons.enter_context(daemon)
+            daemons.callback(daemon.kill)
+
+        def call(*words):
+            return start(cluster.switch.command(*words), **env)
+
+        files = {"socket": "munge", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
+        flags = [f"--{flag}={folder / name}" for flag, name in files.items()]
+        serve(cluster.switch, "munged", "--foreground", "--force", *flags)
+        wait_until((folder / "munge").exists)
+        serve(cluster.switch, "slurmctld", "-D")
+        for host in cluster.hosts:
+            serve(host, "slurmd", "-D")
+        wait_until(lambda: call("sinfo", "-ho", "%D %t").communicate()[0] == "2 idle\n")
+        yield call
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("-N1 -n2", ["0 2 3 127.0.0.1", "1 2 3 127.0.0.1"]),
+        ("-N2 -n3 -m cyclic", ["0 2 7 10.77.0.1", "1 1 7 10.77.0.2", "2 2 7 10.77.0.1"]),
+        ("-n2 -m arbitrary -w node1,node0", ["0 1 3 10.77.0.2", "1 1 3 10.77.0.1"]),
+        ("-N2 -n2 --mpi=pmi2", ["0 1 3 10.77.0.1", "1 1 3 10.77.0.2"]),
+    ],
+)
+def test_srun(slurm, flags, expected):
+    job = slurm("srun", *flags.split(), sys.executable, *PROGRAM, "plain")
+    assert oks(job) == [f"{line} False" for line in expected]
+
+
+def test_python_in_a_batch_script_is_alone_and_srun_there_is_not(slurm, tmp_path):
+    python = " ".join([sys.executable, *PROGRAM, "plain"])
+    flags = ["--wait", "-N2", "-n2", "-o", tmp_path / "out"]
+    assert oks(slurm("sbatch", *flags, "--wrap", f"{python} && srun {python}")) == []
+    assert sorted((tmp_path / "out").read_text().splitlines()) == [
+        "ok 0 1 1 127.0.0.1 False",
+        "ok 0 1 3 10.77.0.1 False",
+        "ok 1 1 3 10.77.0.2 False",
+    ]

@@ -1,0 +1,87 @@
+"""A crew whose workers are forked, and so start in milliseconds. The driver is the real one."""
+
+import os
+import signal
+import sys
+import types
+from multiprocessing.connection import wait
+
+import cloudpickle
+
+from roundel._exits import describe_exit
+from roundel._launch.elastic import driver
+from roundel._launch.options import Elasticity, Options
+from roundel._launch.workers import Exited
+from roundel._rendezvous import stores
+from tests.support.ranks import Ended, Raised, Worker
+
+
+def _be_worker(variables, task):
+    os.environ.update(variables)
+    return cloudpickle.loads(task)()
+
+
+class ForkedCrew:
+    """`on_poll(crew)` is called whenever the driver waits. `results` are by worker number."""
+
+    def __init__(self, options, on_poll):
+        self.options, self.settings = options, options.resolved_settings()
+        self.said, self.results, self.running, self.hosts = [], {}, {}, {}
+        self.console = types.SimpleNamespace(say=self.said.append)
+        self.note = self.said.append
+        self._on_poll = on_poll
+
+    def connect(self, hosts):
+        for host in hosts:
+            self.add_host(host)
+
+    def add_host(self, host):
+        self.hosts[host] = types.SimpleNamespace(hello=True)
+
+    def open_store(self, towards):
+        self.address = "127.0.0.1"
+        self.store, self.port = stores.serve(self.address)
+
+    def threads_each(self, host, workers):
+        return 1
+
+    def spawn(self, worker, host, command, variables, **_):
+        self.running[worker] = process = Worker()
+        process.host = host
+        process.send(_be_worker, [self.options.environment() | variables, command])
+
+    def signal(self, number, worker):
+        os.kill(self.running[worker].process.pid, number)
+
+    def stop(self, number):
+        while self.running:
+            self.running.popitem()[1].kill()
+
+    def next(self, timeout):
+        self._on_poll(self)
+        ready = wait([process.connection for process in self.running.values()], timeout)
+        for name, process in self.running.items():
+            if process.connection in ready:
+                del self.running[name]
+                outcome = self.results[int(name)] = process.receive()
+                process.kill()
+                code, trace = 0, ""
+                if isinstance(outcome, Ended):
+                    code = outcome.code
+                elif isinstance(outcome, Raised) and not isinstance(outcome.error, SystemExit):
+                    code, trace = 1, outcome.trace
+                    print(trace, file=sys.stderr)
+                return Exited(name, process.host, code, describe_exit(code), trace)
+        return None
+
+
+def run_elastic(function, ranks, *, hosts=None, settings=None, on_poll=lambda crew: None, **wishes):
+    """The results of the last generation, by rank, and the crew."""
+    settings = {"elastic_timeout": 120} | (settings or {})
+    crew = ForkedCrew(Options(ranks, hosts or {}, Elasticity(**wishes), settings), on_poll)
+    cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
+    try:
+        members = driver.drive(crew, cloudpickle.dumps(function))
+    finally:
+        crew.stop(signal.SIGKILL)
+    return [crew.results[number] for number in members], crew

@@ -1,0 +1,142 @@
+"""The GPU's collectives on CPU tensors, over every arrangement of GPUs and hosts."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from roundel._kernels.reduction import Reduction
+from roundel._transport.cuda import route
+from tests.support.collectives import DTYPES, assert_same, meaningful, reduced, sample
+from tests.transport.fake_machine import Machine
+
+LAYOUTS = {
+    "one": ["a"],
+    "ipc": ["aaa"],
+    "nccl-2": ["ab"],
+    "nccl-4": ["abcd"],
+    "both": ["abacb"],
+    "both-flat": ["aab", None, False],
+    "by-hosts": ["abcdefg", "xxyyzzz", True],
+}
+
+
+@pytest.fixture(params=LAYOUTS)
+def machine(request, monkeypatch):
+    monkeypatch.setattr(route, "_ONE_TRADE_BYTES", 256)
+    return Machine(*LAYOUTS[request.param])
+
+
+def allreduce(route, sources, how, dtype=None):
+    targets = [torch.empty_like(source, dtype=dtype) for source in sources]
+    route.allreduce(sources, targets, how)
+    return targets
+
+
+def test_every_dtype_and_op(machine):
+    size = machine.size
+    ops = itertools.cycle(["min", "sum", "max", "product"])
+    cases = [(dtype, op) for dtype in DTYPES for op in ("average", next(ops))]
+    for dtype, op in [case for case in cases if meaningful(*case[::-1])]:
+        inputs = [sample(rank, (301,), dtype) for rank in range(size)]
+        how, expected = Reduction.of(op, size, 1.0, 1.0), reduced(inputs, op)
+        shares = expected.tensor_split(size)
+
+        def work(rank, route, inputs=inputs, how=how, expected=expected, shares=shares):
+            assert_same(torch.cat(allreduce(route, inputs[rank].split(200), how)), expected)
+            share = torch.empty_like(shares[rank])
+            route.reducescatter(inputs[rank], list(map(len, shares)), share, how)
+            assert_same(share, shares[rank])
+
+        machine.run(work)
+
+
+def test_each_rank_counts_once_in_place_over_many_chunks(machine):
+    def work(rank, route):
+        for lengths in ([0], [1], [17, 0, 3], [2500, 1, 777]):
+            bases = [torch.arange(1, length + 1) for length in lengths]
+            tensors = [base << rank for base in bases]
+            route.allreduce(tensors, tensors, Reduction())
+            for tensor, base in zip(tensors, bases, strict=True):
+                assert torch.equal(tensor, base * (2**machine.size - 1))
+
+    machine.run(work)
+
+
+@pytest.mark.parametrize("wire", [None, torch.float16])
+def test_the_bits_depend_on_neither_the_rank_nor_the_fusion(machine, wire):
+    how = Reduction("sum", machine.size, 0.7, 1.3, wire)
+
+    def work(rank, route):
+        generator = torch.Generator().manual_seed(rank)
+        values = [torch.randn(n, generator=generator) for n in (3, 900, 77)]
+        singly = [allreduce(route, [value], how)[0] for value in values]
+        assert all(map(torch.equal, singly, allreduce(route, values[::-1], how)[::-1]))
+        return torch.cat(singly), torch.cat(values)
+
+    results, inputs = zip(*machine.run(work), strict=True)
+    assert all(torch.equal(result, results[0]) for result in results)
+    error = (results[0] - sum(inputs) / machine.size * 0.7 * 1.3).abs().max()
+    assert 1e-5 < error < 3e-3 if wire and machine.topology.needs_nccl else error < 1e-6
+
+
+def test_half_types_are_summed_in_float32(machine):
+    ends = torch.tensor([30000, 65504, 2**-24, -3 * 2**-24] * 99)
+
+    def work(rank, route):
+        mean = Reduction("sum", machine.size)
+        assert torch.equal(allreduce(route, [ends.half()], mean)[0], ends.half())
+        assert torch.equal(allreduce(route, [ends], mean._replace(wire=torch.half))[0], ends)
+        own = torch.full((99,), 2.0**-9 if rank else 1.0, dtype=torch.bfloat16)
+        (master,) = allreduce(route, [own], Reduction(), torch.float32)
+        assert master.tolist() == [1 + (machine.size - 1) * 2**-9] * 99
+
+    machine.run(work)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_moving_verbs_with_random_counts(machine, seed):
+    chance, size = random.Random(seed), machine.size
+    dtype = chance.choice([torch.bool, torch.int16, torch.complex128])
+    counts = [chance.choices([0, 1, 19, 700], k=size) for _ in range(size)]
+    sent = [sample(rank, (sum(counts[rank]),), dtype) for rank in range(size)]
+    mixed, root = [sample(0, (3,), torch.bool), sample(1, (2001,), torch.float32)], seed % size
+
+    def work(rank, route):
+        expected = torch.cat([x.split(row)[rank] for x, row in zip(sent, counts, strict=True)])
+        route.alltoall(sent[rank], counts, result := torch.empty_like(expected))
+        assert torch.equal(result, expected)
+
+        expected = torch.cat(sent)
+        route.allgather(sent[rank], list(map(len, sent)), result := torch.empty_like(expected))
+        assert torch.equal(result, expected)
+
+        for tensors in (mixed, mixed[:1]):
+            results = [x.clone() if rank == root else torch.zeros_like(x) for x in tensors]
+            route.broadcast(results, root)
+            assert all(map(torch.equal, results, tensors))
+
+        base = torch.arange(sum(counts[0]))
+        result = base.new_empty(counts[0][rank])
+        route.reducescatter(base << rank, counts[0], result, Reduction())
+        assert torch.equal(result, base.split(counts[0])[rank] * (2**size - 1))
+
+    machine.run(work)
+
+
+@pytest.mark.parametrize(
+    ("layout", "wire", "payloads"),
+    [
+        (["abcd", "xxyy"], None, 2),
+        (["abcd", "xxyy", True], None, 1),
+        (["abcd", "xxyy", True], torch.float16, 0.5),
+        (["aabb", "xxyy"], None, 1),
+    ],
+)
+def test_a_hierarchy_sends_one_payload_between_hosts(layout, wire, payloads):
+    machine, length = Machine(*layout, slot_bytes=2**14), 2**17
+    machine.run(lambda rank, route: allreduce(route, [torch.ones(length)], Reduction(wire=wire)))
+    half = len(machine.topology.gpus) // 2
+    crossing = sum(count for (a, b), count in machine.sent.items() if a < half <= b)
+    assert crossing == payloads * 4 * length
