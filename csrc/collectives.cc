@@ -22,16 +22,16 @@ uint64_t largest(const uint64_t* counts, size_t length) {
   return most;
 }
 
-// A slot that carries something for every rank is cut into lanes, on cache lines if they fit.
-size_t lane_bytes(const Segment& segment) {
+// A slot that carries something for every rank is cut into sections, on cache lines if they fit.
+size_t section_bytes(const Segment& segment) {
   size_t bytes = segment.slot_bytes / segment.size;
   return bytes - bytes % (bytes >= 64 ? 64 : 16);
 }
 
-// Fold this rank's `source` elements [start, start + count) with what every peer left at
+// Reduce this rank's `source` elements [start, start + count) with what every peer left at
 // `offset` in its slot. `target` is walked from `target_start`. With a `reply` offset, the result
 // is also left there in every peer's slot.
-void fold_inboxes(const Segment& segment, const Recipe& recipe, const Spans& source, uint64_t start,
+void reduce_inboxes(const Segment& segment, const Reduction& reduction, const Spans& source, uint64_t start,
                   uint64_t count, size_t offset, const Spans& target, uint64_t target_start,
                   const size_t* reply = nullptr) {
   const char* in[kMaxRanks];
@@ -45,18 +45,18 @@ void fold_inboxes(const Segment& segment, const Recipe& recipe, const Spans& sou
     }
     // The run is contiguous in `target` too, so this visits once.
     target.walk(target_start + done, run, [&](char* out, uint64_t, uint64_t) {
-      reduce(recipe, {out, in, nullptr, segment.size, copies, replies}, run);
+      reduce(reduction, {out, in, nullptr, segment.size, copies, replies}, run);
     });
   });
 }
 
 }  // namespace
 
-// A chunk is cut into one piece for each rank. A rank puts each peer's piece in that peer's lane
+// A chunk is cut into one piece for each rank. A rank puts each peer's piece in that peer's section
 // of its own slot, and after the round the peer overwrites it with the result. The rank collects
-// the result as it refills the lane, two rounds on, so n chunks take n + 1 rounds. Answering in
+// the result as it refills the section, two rounds on, so n chunks take n + 1 rounds. Answering in
 // place matters: a cache line changes cores twice for a piece and its result, not four times.
-Status allreduce(Segment& segment, const Recipe& recipe, const Spans& source, const Spans& target,
+Status allreduce(Segment& segment, const Reduction& reduction, const Spans& source, const Spans& target,
                  const Signature* signature) {
   const int rank = segment.rank, size = segment.size;
   const uint64_t total = source.total();
@@ -64,20 +64,20 @@ Status allreduce(Segment& segment, const Recipe& recipe, const Spans& source, co
   if (total * source.width <= smaller(segment.slot_bytes, kOneRoundBytes / (size > 1 ? size - 1 : 1))) {
     source.read(0, total, segment.outbox());
     Status status = segment.meet(signature);
-    if (status == Status::Ok) fold_inboxes(segment, recipe, source, 0, total, 0, target, 0);
+    if (status == Status::Ok) reduce_inboxes(segment, reduction, source, 0, total, 0, target, 0);
     return status;
   }
 
-  const size_t lane = smaller(lane_bytes(segment), kMostPieceBytes);
+  const size_t section = smaller(section_bytes(segment), kMostPieceBytes);
   const size_t width = source.width > target.width ? source.width : target.width;
-  const uint64_t piece = smaller(lane / width, ((total + size - 1) / size + 63) / 64 * 64);
+  const uint64_t piece = smaller(section / width, ((total + size - 1) / size + 63) / 64 * 64);
   const uint64_t chunk = piece * size;
   // A piece that will widen lies at the far end, where its result cannot overtake it.
-  const size_t inset = piece * (width - source.width), own_lane = rank * lane;
+  const size_t inset = piece * (width - source.width), own_section = rank * section;
   for (uint64_t start = 0;; start += chunk) {
     for (int peer = 0; peer < size; ++peer) {
       if (peer == rank) continue;
-      char* place = segment.outbox() + peer * lane;
+      char* place = segment.outbox() + peer * section;
       uint64_t at = start + peer * piece;
       if (start >= 2 * chunk) target.write(at - 2 * chunk, clip(total, at - 2 * chunk, piece), place);
       source.read(at, clip(total, at, piece), place + inset);
@@ -85,26 +85,26 @@ Status allreduce(Segment& segment, const Recipe& recipe, const Spans& source, co
     if (start >= total + chunk) return Status::Ok;
     if (Status status = segment.meet(start ? nullptr : signature); status != Status::Ok) return status;
     uint64_t at = start + rank * piece;
-    fold_inboxes(segment, recipe, source, at, clip(total, at, piece), own_lane + inset, target, at,
-                 &own_lane);
+    reduce_inboxes(segment, reduction, source, at, clip(total, at, piece), own_section + inset, target, at,
+                 &own_section);
   }
 }
 
-Status reducescatter(Segment& segment, const Recipe& recipe, const Spans& source, uint64_t start,
+Status reducescatter(Segment& segment, const Reduction& reduction, const Spans& source, uint64_t start,
                      const uint64_t* counts, char* target) {
   const int rank = segment.rank;
-  const size_t lane = lane_bytes(segment);
-  const uint64_t piece = lane / source.width, most = largest(counts, segment.size);
+  const size_t section = section_bytes(segment);
+  const uint64_t piece = section / source.width, most = largest(counts, segment.size);
   const Span whole{target, counts[rank]};
   for (uint64_t done = 0; done < most; done += piece) {
     uint64_t at = start + done, own = 0;
     for (int peer = 0; peer < segment.size; at += counts[peer++]) {
       if (peer == rank) own = at;
-      else source.read(at, clip(counts[peer], done, piece), segment.outbox() + peer * lane);
+      else source.read(at, clip(counts[peer], done, piece), segment.outbox() + peer * section);
     }
     if (Status status = segment.meet(); status != Status::Ok) return status;
-    fold_inboxes(segment, recipe, source, own, clip(counts[rank], done, piece), rank * lane,
-                 {&whole, 1, size_of(recipe.out)}, done);
+    reduce_inboxes(segment, reduction, source, own, clip(counts[rank], done, piece), rank * section,
+                 {&whole, 1, size_of(reduction.out)}, done);
   }
   return Status::Ok;
 }
@@ -130,19 +130,19 @@ Status allgather(Segment& segment, const char* source, const uint64_t* counts, c
 
 Status alltoall(Segment& segment, const char* source, const uint64_t* bytes, char* target) {
   const int rank = segment.rank, size = segment.size;
-  const size_t lane = lane_bytes(segment);
+  const size_t section = section_bytes(segment);
   const uint64_t most = largest(bytes, size_t(size) * size);
-  for (uint64_t done = 0; done < most; done += lane) {
+  for (uint64_t done = 0; done < most; done += section) {
     uint64_t at = done;
     for (int peer = 0; peer < size; at += bytes[rank * size + peer++]) {
-      uint64_t count = clip(bytes[rank * size + peer], done, lane);
-      if (count) memcpy(segment.outbox() + peer * lane, source + at, count);
+      uint64_t count = clip(bytes[rank * size + peer], done, section);
+      if (count) memcpy(segment.outbox() + peer * section, source + at, count);
     }
     if (Status status = segment.meet(); status != Status::Ok) return status;
     at = done;
     for (int peer = 0; peer < size; at += bytes[peer++ * size + rank]) {
-      uint64_t count = clip(bytes[peer * size + rank], done, lane);
-      if (count) memcpy(target + at, segment.inbox(peer) + rank * lane, count);
+      uint64_t count = clip(bytes[peer * size + rank], done, section);
+      if (count) memcpy(target + at, segment.inbox(peer) + rank * section, count);
     }
   }
   return Status::Ok;

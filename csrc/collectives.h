@@ -1,4 +1,4 @@
-// Collectives that stream through a segment's slots. Counts are in elements, inputs are folded
+// Collectives that stream through a segment's slots. Counts are in elements, inputs are reduced
 // in rank order, and every rank passes the same counts.
 #pragma once
 
@@ -8,13 +8,13 @@
 
 namespace roundel {
 
-// `source` and `target` have the same cuts. A signature is compared in the first round, beside
+// `source` and `target` have the same lengths. A signature is compared in the first round, beside
 // the first data; after Status::Differ nothing has been written.
-Status allreduce(Segment& segment, const Recipe& recipe, const Spans& source, const Spans& target,
+Status allreduce(Segment& segment, const Reduction& reduction, const Spans& source, const Spans& target,
                  const Signature* signature);
 
 // Cut `source`, from `start` on, into counts[0], counts[1], ...; each rank gets its cut reduced.
-Status reducescatter(Segment& segment, const Recipe& recipe, const Spans& source, uint64_t start,
+Status reducescatter(Segment& segment, const Reduction& reduction, const Spans& source, uint64_t start,
                      const uint64_t* counts, char* target);
 
 // Write the counts[r] elements of each rank r's `source` to `target`, in turn from `start` on.

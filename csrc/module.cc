@@ -59,9 +59,9 @@ class Arguments {
     return data;
   }
 
-  Recipe recipe() {
-    const Recipe* packed = exactly<Recipe>(1);
-    return require(ok && is_valid(*packed), "not a valid recipe") ? *packed : Recipe{};
+  Reduction reduction() {
+    const Reduction* packed = exactly<Reduction>(1);
+    return require(ok && is_valid(*packed), "not a valid reduction") ? *packed : Reduction{};
   }
 
   Spans spans(size_t width) {
@@ -167,37 +167,37 @@ PyObject* segment_agree_and_allreduce(PyObject* self, PyObject* const* args, Py_
   Segment& segment = segment_of(self);
   Arguments a(args, given, 6);
   Signature signature{a.number(), a.number()};
-  Recipe recipe = a.recipe();
+  Reduction reduction = a.reduction();
   uint64_t count = a.number();
   Span source{a.address(), count}, target{a.address(), count};
   if (!a.require(!count || (source.data && target.data), "the tensor has no memory")) return nullptr;
   return run(segment, [&] {
-    return allreduce(segment, recipe, {&source, 1, size_of(recipe.in)},
-                     {&target, 1, size_of(recipe.out)}, &signature);
+    return allreduce(segment, reduction, {&source, 1, size_of(reduction.in)},
+                     {&target, 1, size_of(reduction.out)}, &signature);
   });
 }
 
 PyObject* segment_allreduce(PyObject* self, PyObject* const* args, Py_ssize_t given) {
   Segment& segment = segment_of(self);
   Arguments a(args, given, 3);
-  Recipe recipe = a.recipe();
-  Spans source = a.spans(size_of(recipe.in)), target = a.spans(size_of(recipe.out));
+  Reduction reduction = a.reduction();
+  Spans source = a.spans(size_of(reduction.in)), target = a.spans(size_of(reduction.out));
   bool alike = source.length == target.length;
   for (size_t i = 0; alike && i < source.length; ++i) alike = source.spans[i].end == target.spans[i].end;
   if (!a.require(alike, "source and target are cut differently")) return nullptr;
-  return run(segment, [&] { return allreduce(segment, recipe, source, target, nullptr); });
+  return run(segment, [&] { return allreduce(segment, reduction, source, target, nullptr); });
 }
 
 PyObject* segment_reducescatter(PyObject* self, PyObject* const* args, Py_ssize_t given) {
   Segment& segment = segment_of(self);
   Arguments a(args, given, 5);
-  Recipe recipe = a.recipe();
-  Spans source = a.spans(size_of(recipe.in));
+  Reduction reduction = a.reduction();
+  Spans source = a.spans(size_of(reduction.in));
   uint64_t start = a.number();
   const uint64_t* counts = a.counts(segment.size, source, start);
   char* target = a.address();
   if (!a.ok) return nullptr;
-  return run(segment, [&] { return reducescatter(segment, recipe, source, start, counts, target); });
+  return run(segment, [&] { return reducescatter(segment, reduction, source, start, counts, target); });
 }
 
 PyObject* segment_allgather(PyObject* self, PyObject* const* args, Py_ssize_t given) {
@@ -304,7 +304,7 @@ PyObject* heartbeat_stop(PyObject* self, PyObject*) {
 
 PyObject* module_reduce(PyObject*, PyObject* const* args, Py_ssize_t given) {
   Arguments a(args, given, 5);
-  Recipe recipe = a.recipe();
+  Reduction reduction = a.reduction();
   size_t inputs, weighted;
   const char* const* in = a.array<const char*>(inputs);
   const double* weights = a.array<double>(weighted);
@@ -312,7 +312,7 @@ PyObject* module_reduce(PyObject*, PyObject* const* args, Py_ssize_t given) {
   uint64_t count = a.number();
   if (!a.require(inputs && (!weighted || weighted == inputs), "one weight for each input")) return nullptr;
   Py_BEGIN_ALLOW_THREADS
-  reduce(recipe, {target, in, weighted ? weights : nullptr, int(inputs)}, count);
+  reduce(reduction, {target, in, weighted ? weights : nullptr, int(inputs)}, count);
   Py_END_ALLOW_THREADS
   Py_RETURN_NONE;
 }

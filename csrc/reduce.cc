@@ -27,7 +27,7 @@ namespace {
 // 16-byte vectors are SSE2 on x86-64, NEON on Arm, and plain scalars where there is neither.
 namespace portable {
 #define VECTOR_BYTES 16
-#include "fold.inc"
+#include "reduce_vectors.inc"
 #undef VECTOR_BYTES
 }  // namespace portable
 
@@ -35,7 +35,7 @@ namespace portable {
 BEGIN_TARGET("avx2,f16c")
 namespace avx2 {
 #define VECTOR_BYTES 32
-#include "fold.inc"
+#include "reduce_vectors.inc"
 #undef VECTOR_BYTES
 }  // namespace avx2
 END_TARGET
@@ -43,7 +43,7 @@ END_TARGET
 BEGIN_TARGET("avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 namespace avx512 {
 #define VECTOR_BYTES 64
-#include "fold.inc"
+#include "reduce_vectors.inc"
 #undef VECTOR_BYTES
 }  // namespace avx512
 END_TARGET
@@ -51,15 +51,15 @@ END_TARGET
 
 struct Isa {
   const char* name;
-  void (*fold)(const Recipe&, const Operands&, size_t);
+  void (*reduce_vectors)(const Reduction&, const Operands&, size_t);
 };
 
 const Isa kIsas[] = {
 #if defined(__x86_64__)
-    {"avx512", avx512::fold},
-    {"avx2", avx2::fold},
+    {"avx512", avx512::reduce_vectors},
+    {"avx2", avx2::reduce_vectors},
 #endif
-    {"portable", portable::fold},
+    {"portable", portable::reduce_vectors},
     {nullptr, nullptr},
 };
 
@@ -79,7 +79,7 @@ const Isa* const kBest = best_isa();
 const Isa* chosen = kBest;
 
 bool is_floating(Dtype dtype) { return dtype >= Dtype::F16 && dtype <= Dtype::F64; }
-bool is_scaled(const Recipe& r) { return r.divisor != 1 || r.prescale != 1 || r.postscale != 1; }
+bool is_scaled(const Reduction& r) { return r.divisor != 1 || r.prescale != 1 || r.postscale != 1; }
 
 template <class T>
 T load(const char* buffer, size_t index) {
@@ -106,7 +106,7 @@ Wide scaled(Wide value, double factor) {
 
 // The sum is formed in a wider type, so an average is exact wherever the inputs lie.
 template <class T>
-void fold_scaled_integers(const Recipe& r, const Operands& o, size_t count) {
+void reduce_scaled_integers(const Reduction& r, const Operands& o, size_t count) {
   using Wide = std::conditional_t<sizeof(T) == 8, __int128, int64_t>;
   for (size_t i = 0; i < count; ++i) {
     Wide total = scaled<T, Wide>(load<T>(o.in[0], i), r.prescale);
@@ -121,7 +121,7 @@ void fold_scaled_integers(const Recipe& r, const Operands& o, size_t count) {
 }
 
 template <class T>
-void multiply_complex(const Recipe& r, const Operands& o, size_t count) {
+void multiply_complex(const Reduction& r, const Operands& o, size_t count) {
   for (size_t i = 0; i < 2 * count; i += 2) {
     T re = load<T>(o.in[0], i) * T(r.prescale), im = load<T>(o.in[0], i + 1) * T(r.prescale);
     for (int k = 1; k < o.inputs; ++k) {
@@ -142,7 +142,7 @@ size_t size_of(Dtype dtype) {
   return sizes[int(dtype)];
 }
 
-bool is_valid(const Recipe& r) {
+bool is_valid(const Reduction& r) {
   if (uint32_t(r.in) >= uint32_t(Dtype::Count) || uint32_t(r.op) >= uint32_t(Op::Count)) return false;
   if (r.divisor < 1) return false;
   if (r.in != r.out) return is_floating(r.in) && is_floating(r.out);
@@ -150,20 +150,20 @@ bool is_valid(const Recipe& r) {
   return r.in < Dtype::C64 || r.op == Op::Sum || r.op == Op::Product;
 }
 
-void reduce(const Recipe& recipe, const Operands& o, size_t count) {
-  Recipe r = recipe;
+void reduce(const Reduction& reduction, const Operands& o, size_t count) {
+  Reduction r = reduction;
   if (is_floating(r.in)) {
     // Dividing by a power of two is an exact multiplication.
     if (r.postscale == 1 && (r.divisor & (r.divisor - 1)) == 0) {
       r.postscale = 1.0 / r.divisor;
       r.divisor = 1;
     }
-    return chosen->fold(r, o, count);
+    return chosen->reduce_vectors(r, o, count);
   }
   if (r.in == Dtype::Bool) {
     r.in = r.out = Dtype::U8;
     r.op = r.op == Op::Sum || r.op == Op::Max ? Op::Max : Op::Min;
-    return chosen->fold(r, o, count);
+    return chosen->reduce_vectors(r, o, count);
   }
   if (r.in >= Dtype::C64) {
     bool single = r.in == Dtype::C64;
@@ -173,16 +173,16 @@ void reduce(const Recipe& recipe, const Operands& o, size_t count) {
     r.in = r.out = single ? Dtype::F32 : Dtype::F64;
     return reduce(r, o, 2 * count);
   }
-  if (!is_scaled(r)) return chosen->fold(r, o, count);
+  if (!is_scaled(r)) return chosen->reduce_vectors(r, o, count);
   switch (r.in) {
-    case Dtype::U8: return fold_scaled_integers<uint8_t>(r, o, count);
-    case Dtype::I8: return fold_scaled_integers<int8_t>(r, o, count);
-    case Dtype::U16: return fold_scaled_integers<uint16_t>(r, o, count);
-    case Dtype::I16: return fold_scaled_integers<int16_t>(r, o, count);
-    case Dtype::U32: return fold_scaled_integers<uint32_t>(r, o, count);
-    case Dtype::I32: return fold_scaled_integers<int32_t>(r, o, count);
-    case Dtype::U64: return fold_scaled_integers<uint64_t>(r, o, count);
-    default: return fold_scaled_integers<int64_t>(r, o, count);
+    case Dtype::U8: return reduce_scaled_integers<uint8_t>(r, o, count);
+    case Dtype::I8: return reduce_scaled_integers<int8_t>(r, o, count);
+    case Dtype::U16: return reduce_scaled_integers<uint16_t>(r, o, count);
+    case Dtype::I16: return reduce_scaled_integers<int16_t>(r, o, count);
+    case Dtype::U32: return reduce_scaled_integers<uint32_t>(r, o, count);
+    case Dtype::I32: return reduce_scaled_integers<int32_t>(r, o, count);
+    case Dtype::U64: return reduce_scaled_integers<uint64_t>(r, o, count);
+    default: return reduce_scaled_integers<int64_t>(r, o, count);
   }
 }
 

@@ -12,9 +12,9 @@ enum class Dtype : int32_t {
 };
 enum class Op : int32_t { Sum, Min, Max, Product, Count };
 
-// out = op(prescale * in[0], prescale * in[1], ...) / divisor * postscale, folded left to right.
-// Only floating types may differ between `in` and `out`; half types are folded in float32.
-struct Recipe {
+// out = op(prescale * in[0], prescale * in[1], ...) / divisor * postscale, reduced left to right.
+// Only floating types may differ between `in` and `out`; half types are reduced in float32.
+struct Reduction {
   Dtype in;
   Dtype out;
   Op op;
@@ -35,8 +35,8 @@ struct Operands {
 };
 
 size_t size_of(Dtype dtype);
-bool is_valid(const Recipe& recipe);
-void reduce(const Recipe& recipe, const Operands& operands, size_t count);
+bool is_valid(const Reduction& reduction);
+void reduce(const Reduction& reduction, const Operands& operands, size_t count);
 
 // Every instruction set gives the same bits. `isa_name(i)` lists those that this processor
 // runs, best first, and is null past the last one.

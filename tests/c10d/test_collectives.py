@@ -10,7 +10,7 @@ import torch.distributed._functional_collectives as functional
 
 import roundel
 from roundel._c10d.work import _in_background
-from roundel._rendezvous.ranks import Roster
+from roundel._rendezvous.ranks import RankTable
 from tests.support.c10d import default_group
 
 
@@ -31,8 +31,8 @@ def test_reductions(run):
     def work(rank):
         assert dist.get_backend() == "roundel"
         stack = torch.stack([value(r, 6) for r in range(3)])
-        for op, fold in {"SUM": "sum", "AVG": "mean", "MIN": "amin", "PRODUCT": "prod"}.items():
-            op, expected = getattr(dist.ReduceOp, op), getattr(stack, fold)(0)
+        for op, method in {"SUM": "sum", "AVG": "mean", "MIN": "amin", "PRODUCT": "prod"}.items():
+            op, expected = getattr(dist.ReduceOp, op), getattr(stack, method)(0)
             for later in (False, True):
                 own = value(rank, 6)
                 work = dist.all_reduce(own, op, async_op=later)
@@ -189,7 +189,7 @@ def test_ddp_uses_other_threads_only_if_a_core_is_idle(ranks, idle_core):
     def work():
         with (
             default_group("roundel"),
-            mock.patch.object(Roster, "crowded", return_value=not idle_core),
+            mock.patch.object(RankTable, "crowded", return_value=not idle_core),
             mock.patch("roundel._c10d.work._in_background", wraps=_in_background) as handed_over,
         ):
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1, bias=False))

@@ -7,11 +7,11 @@ import roundel
 
 SPLITS = [[1, 0, 4], [2, 2, 1], [0, 5, 0]]
 SCALE = {"prescale_factor": -0.5, "postscale_factor": 3.0}
-FOLDS = {"average": "mean", "sum": "sum", "min": "amin", "max": "amax", "product": "prod"}
+REDUCTIONS = {"average": "mean", "sum": "sum", "min": "amin", "max": "amax", "product": "prod"}
 
 
-def folded(xs, op):
-    return getattr(torch.stack(xs) * -0.5, FOLDS[op])(0) * 3
+def reduced(xs, op):
+    return getattr(torch.stack(xs) * -0.5, REDUCTIONS[op])(0) * 3
 
 
 # For each: the call on one rank, and what one process computes for rank r from all inputs.
@@ -19,16 +19,16 @@ CASES = {
     **{
         f"allreduce {op}": (
             lambda x, r, op=op: roundel.allreduce(x, op=op, **SCALE),
-            lambda xs, r, op=op: folded(xs, op),
+            lambda xs, r, op=op: reduced(xs, op),
         )
-        for op in FOLDS
+        for op in REDUCTIONS
     },
     **{
         f"reducescatter {op}": (
             lambda x, r, op=op: roundel.reducescatter(x, op=op, **SCALE),
-            lambda xs, r, op=op: folded(xs, op).tensor_split(3)[r],
+            lambda xs, r, op=op: reduced(xs, op).tensor_split(3)[r],
         )
-        for op in FOLDS
+        for op in REDUCTIONS
     },
     "allgather": (
         lambda x, r: roundel.allgather(x[: 2 * r]),

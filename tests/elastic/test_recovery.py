@@ -75,7 +75,7 @@ def test_the_timeline_outlives_rank_0(tmp_path):
 
 def test_a_frozen_worker_is_killed_and_replaced():
     freeze = at(3, [1], lambda: os.kill(os.getpid(), signal.SIGSTOP))
-    results, crew = run_elastic(
+    results, pool = run_elastic(
         lambda: train(lambda state: state.epoch == 1, freeze),
         2,
         min_ranks=2,
@@ -83,7 +83,7 @@ def test_a_frozen_worker_is_killed_and_replaced():
     )
     check(results)
     assert [result["worker"] for result in results] == [0, 2]
-    assert any("worker 1 gives no sign of life" in line for line in crew.said)
+    assert any("worker 1 gives no sign of life" in line for line in pool.said)
 
 
 def test_hosts_come_and_go_with_no_step_lost(tmp_path):
@@ -177,13 +177,13 @@ def test_soak_of_kills_at_random_moments(tmp_path, kills):
     def note_holder(state):
         (tmp_path / f"holds{worker()}").touch()
 
-    def on_poll(crew):
-        holders = [name for name in crew.running if (tmp_path / f"holds{name}").exists()]
+    def on_poll(pool):
+        holders = [name for name in pool.running if (tmp_path / f"holds{name}").exists()]
         if holders and log["killed"] < kills and time.monotonic() > (log["due"] or 0):
-            alive = [name for name in crew.running if not (tmp_path / f"dead{name}").exists()]
+            alive = [name for name in pool.running if not (tmp_path / f"dead{name}").exists()]
             safe = [name for name in alive if set(holders) & set(alive) - {name}]
             if safe:  # Starting, regrouping and syncing workers are fair game too.
-                crew.signal(signal.SIGKILL, victim := choice.choice(safe))
+                pool.signal(signal.SIGKILL, victim := choice.choice(safe))
                 (tmp_path / f"dead{victim}").touch()
                 log.update(killed=log["killed"] + 1, due=time.monotonic() + choice.uniform(0, 0.8))
         elif log["killed"] == kills and time.monotonic() > log["due"] + 0.5:

@@ -5,10 +5,10 @@ import threading
 import pytest
 import torch
 
-from roundel._engine.cuda.connection import GpuCard, crowding
-from roundel._engine.cuda.device import Home
+from roundel._engine.cuda.connection import GpuInfo, crowding
+from roundel._engine.cuda.device import RankDevice
 from roundel._transport.cuda.topology import Topology
-from roundel.nn._data_parallel.threads import Crew
+from roundel.nn._data_parallel.threads import ReplicaThreads
 
 
 @pytest.mark.parametrize(
@@ -56,15 +56,15 @@ def host_with(monkeypatch):
 @pytest.mark.parametrize(("visible", "local_rank", "index"), [(4, 2, 2), (1, 3, 0), (2, 5, 1)])
 def test_a_rank_opens_its_own_gpu_and_no_other(host_with, visible, local_rank, index):
     cuda = host_with(visible)
-    assert Home(local_rank).device() == torch.device("cuda", index)
+    assert RankDevice(local_rank).device() == torch.device("cuda", index)
     assert cuda.opened == {index} and cuda.current == index
 
 
 def test_the_scripts_own_choice_holds_on_every_thread(host_with):
-    cuda, home, seen = host_with(4), Home(1), []
+    cuda, rank_device, seen = host_with(4), RankDevice(1), []
     torch.cuda.set_device(3)
-    assert home.device().index == 3
-    thread = threading.Thread(target=lambda: seen.append(home.settle().index))
+    assert rank_device.device().index == 3
+    thread = threading.Thread(target=lambda: seen.append(rank_device.settle().index))
     thread.start()
     thread.join()
     assert seen == [3] and cuda.opened == {3}
@@ -72,33 +72,38 @@ def test_the_scripts_own_choice_holds_on_every_thread(host_with):
 
 @pytest.mark.parametrize(("scripts", "index"), [(0, 1), (3, 3)])
 def test_a_replica_of_data_parallel_chooses_nothing(host_with, scripts, index):
-    cuda, home = host_with(4), Home(1)
+    cuda, rank_device = host_with(4), RankDevice(1)
     torch.cuda.set_device(scripts)
 
     def replica():
         torch.cuda.set_device(2)
-        return home.device().index, cuda.current
+        return rank_device.device().index, cuda.current
 
-    assert Crew([replica], str).run() == [(index, 2)]
-    assert home.device().index == cuda.current == index
+    assert ReplicaThreads([replica], str).run() == [(index, 2)]
+    assert rank_device.device().index == cuda.current == index
 
 
 def test_the_first_collective_settles_it(host_with):
-    cuda, home = host_with(4), Home(1)
-    assert home.settle(0).index == home.settle(2).index == home.device().index == 0
+    cuda, rank_device = host_with(4), RankDevice(1)
+    assert (
+        rank_device.settle(0).index
+        == rank_device.settle(2).index
+        == rank_device.device().index
+        == 0
+    )
     assert not cuda.opened
 
 
 def test_without_a_gpu(host_with):
     host_with(0)
-    assert Home(1).device() == torch.device("cpu")
+    assert RankDevice(1).device() == torch.device("cpu")
     with pytest.raises(RuntimeError, match="has no GPU"):
-        Home(1).settle()
+        RankDevice(1).settle()
 
 
 def test_sharing_a_gpu_while_others_idle_gets_a_warning():
     def warning(gpus, visible):
-        return crowding([0, 1, 2], "xxx", [GpuCard(gpu, visible, None, None) for gpu in gpus])
+        return crowding([0, 1, 2], "xxx", [GpuInfo(gpu, visible, None, None) for gpu in gpus])
 
     assert "ranks 0, 2 share the GPU a, although x has 4" in warning("aba", 4)
     assert warning("abc", 4) is warning("aba", 2) is warning("aaa", 1) is None

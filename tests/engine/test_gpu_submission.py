@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import roundel
-from roundel._engine.cuda.stream import Lane
+from roundel._engine.cuda.stream import CommunicationStream
 from roundel._job.lifecycle import current_job
 
 
@@ -15,18 +15,18 @@ def test_the_last_rank_to_submit_plays_the_round_itself(ranks, tmp_path):
     def work():
         engine, threads = current_job("test").world, []
 
-        def run(lane, batch, host, work):
+        def run(comm_stream, batch, host, work):
             threads.append(threading.current_thread().name)
             work(host)
 
-        def admit(lane, request):
+        def admit(comm_stream, request):
             request.fence = mock.Mock()
 
         def until(condition):
             while not condition():
                 time.sleep(0.001)
 
-        with mock.patch.multiple(Lane, run=run, admit=admit, route=True):
+        with mock.patch.multiple(CommunicationStream, run=run, admit=admit, route=True):
             if roundel.rank() == 1:
                 until((tmp_path / "submitted").exists)
                 until(engine.segment.awaited)

@@ -32,7 +32,7 @@ def _take_gpu(gpus, transport):
     torch.cuda.set_device(index % count)
     assert roundel.allreduce(torch.ones(1, device="cuda")).item() == 1
     assert roundel.device() == torch.device("cuda", index % count)
-    assert current_job("test").world.executor.lane.connection.name == transport
+    assert current_job("test").world.executor.comm_stream.connection.name == transport
 
 
 def start(pool, name, **more):

@@ -84,7 +84,7 @@ def test_half_types_are_summed_in_float32(anywhere):
         (master,) = start.allreduce([own], op="sum", result=torch.float32).wait()
         assert master.tolist() == [1 + (size - 1) * 2**-9] * 9
 
-        crosses = "NCCL" in current_job("test").world.executor.lane.connection.name
+        crosses = "NCCL" in current_job("test").world.executor.comm_stream.connection.name
         fine = torch.full((5,), 1 + 2**-12, device="cuda")
         assert roundel.allreduce(fine, compression=fp16)[0] == (1 if crosses else 1 + 2**-12)
 

@@ -5,7 +5,7 @@ import torch
 
 from roundel._kernels.flags import Flags
 from roundel._kernels.packers import fused_packer
-from roundel._kernels.packing import Bundle, Packer
+from roundel._kernels.packing import Packer, PaddedList
 from tests.gpu.layouts import delay
 from tests.gpu.sanitizer import needs_the_sanitizer, sanitize
 from tests.support import packing_cases as cases
@@ -55,23 +55,23 @@ def test_a_scan_names_the_tensors(dtype):
 
 def test_bundles_that_keep_moving_are_each_read_where_they_are():
     packer = triton_packer()
-    bundles = [
-        Bundle([torch.full((n,), k, device="cuda").float() for n in (16, 5)]) for k in range(99)
+    lists = [
+        PaddedList([torch.full((n,), k, device="cuda").float() for n in (16, 5)]) for k in range(99)
     ]
-    flats = torch.zeros(2 * len(bundles), 32, device="cuda")
-    packer.pack(bundles[0], 0, flats[0, :21])
+    flats = torch.zeros(2 * len(lists), 32, device="cuda")
+    packer.pack(lists[0], 0, flats[0, :21])
     delay()  # So that every address is overwritten on the host before any kernel has run.
-    for bundle, flat in zip(bundles * 2, flats, strict=True):
-        packer.pack(bundle, 0, flat[:21])
+    for padded, flat in zip(lists * 2, flats, strict=True):
+        packer.pack(padded, 0, flat[:21])
     assert flats[:, :21].tolist() == [[k] * 21 for k in range(99)] * 2
 
 
 def test_offsets_past_32_bits():
     large = torch.zeros(2**31 + 4099, dtype=torch.uint8, device="cuda")
     large[-1] = 7
-    bundle = Bundle([large, torch.full((5,), 9, dtype=torch.uint8, device="cuda")])
-    flat = torch.zeros(bundle.length, dtype=torch.uint8, device="cuda")
-    triton_packer().pack(bundle, 0, flat)
+    padded = PaddedList([large, torch.full((5,), 9, dtype=torch.uint8, device="cuda")])
+    flat = torch.zeros(padded.length, dtype=torch.uint8, device="cuda")
+    triton_packer().pack(padded, 0, flat)
     assert flat[len(large) - 1] == 7 and flat[-5:].tolist() == [9] * 5
 
 

@@ -11,7 +11,7 @@ import torch
 import roundel
 from roundel._engine.cuda.stream import Fence
 from roundel._engine.request import Request, Spec
-from roundel._kernels.packing import Bundle
+from roundel._kernels.packing import PaddedList
 from roundel._log import log
 from tests.gpu.layouts import delay
 from tests.support.ranks import Ended
@@ -185,7 +185,7 @@ def test_capture_is_refused_and_visitors_get_their_results(fresh):
         # One GPU has no second to visit from, but to() can be made to copy as though it had.
         stored = tensor.view(64, 64).T
         request = Request(Spec("allreduce"), None, [stored], [stored])
-        request.bundle = Bundle([stored])
+        request.bundle = PaddedList([stored])
         with mock.patch.object(torch.Tensor, "to", lambda self, device: self.clone()):
             fence = Fence(request, tensor.device, visiting=True)
         (copy,) = request.inputs

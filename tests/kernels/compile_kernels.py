@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from roundel._kernels.packing import Bundle
+from roundel._kernels.packing import PaddedList
 from roundel._kernels.reduction import Reduction
 from roundel._kernels.softmax.plain import Block
 
@@ -69,11 +69,11 @@ def main():
     softmax(resident, torch.float16, 504, bias=True)
     softmax(resident, torch.float16, 8)
     softmax(tiled, torch.bfloat16, 1024)
-    packer, bundle = packing_triton.TritonPacker(), Bundle([torch.ones(5), torch.ones(9000)])
-    flat, flags = torch.empty(bundle.length).half(), torch.zeros(2, dtype=torch.int32)
-    packer.pack(bundle, 0, flat, Reduction(prescale=0.5), flags)
-    packer.unpack(bundle, 0, [flat, flat], Reduction(divisor=2))
-    packer.scan(bundle, flags)
+    packer, padded = packing_triton.TritonPacker(), PaddedList([torch.ones(5), torch.ones(9000)])
+    flat, flags = torch.empty(padded.length).half(), torch.zeros(2, dtype=torch.int32)
+    packer.pack(padded, 0, flat, Reduction(prescale=0.5), flags)
+    packer.unpack(padded, 0, [flat, flat], Reduction(divisor=2))
+    packer.scan(padded, flags)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def spans(arrays):
     return words([(array.ctypes.data, end) for array, end in zip(arrays, ends, strict=True)])
 
 
-def recipe(code, op, divisor=1, out=None):
+def reduction(code, op, divisor=1, out=None):
     return struct.pack("iiiidd", code, code if out is None else out, op, divisor, 1, 1)
 
 
@@ -41,23 +41,25 @@ def one_rank(segment, rank, size, seed):
         counts = [choice.choice([0, 1, 5, 64, 131, 9001]) for _ in range(size)]
         values = np.random.default_rng(choice.getrandbits(32)).integers(0, 3, (size, sum(counts)))
         values = values.astype(dtype)
-        expected, cuts = OPS[op].reduce(values, dtype=dtype), np.cumsum(counts)[:-1]
-        source = [part.copy() for part in np.split(values[rank], cuts)]
+        expected, edges = OPS[op].reduce(values, dtype=dtype), np.cumsum(counts)[:-1]
+        source = [part.copy() for part in np.split(values[rank], edges)]
         target = [np.empty_like(part) for part in source]
 
-        segment.allreduce(recipe(code, op), spans(source), spans(target))
+        segment.allreduce(reduction(code, op), spans(source), spans(target))
         assert np.array_equal(np.concatenate(target), expected)
 
         whole = values[rank].copy()
         at = whole.ctypes.data
-        assert segment.agree_and_allreduce(1, rank, recipe(code, op), len(whole), at, at) == (
+        assert segment.agree_and_allreduce(1, rank, reduction(code, op), len(whole), at, at) == (
             size == 1
         )
-        assert segment.agree_and_allreduce(1, 2, recipe(code, op), len(whole), at, at)
+        assert segment.agree_and_allreduce(1, 2, reduction(code, op), len(whole), at, at)
         assert np.array_equal(whole, expected)
 
         share = np.empty(counts[rank], dtype)
-        segment.reducescatter(recipe(code, op), spans(source), 0, words(counts), share.ctypes.data)
+        segment.reducescatter(
+            reduction(code, op), spans(source), 0, words(counts), share.ctypes.data
+        )
         target = [np.zeros_like(part) for part in source]
         segment.allgather(share.ctypes.data, dtype.itemsize, spans(target), 0, words(counts))
         assert np.array_equal(np.concatenate(target), expected)
@@ -65,12 +67,12 @@ def one_rank(segment, rank, size, seed):
         sent, received = values[rank].copy(), np.empty((size, counts[rank]), dtype)
         matrix = words([count * dtype.itemsize for count in counts] * size)
         segment.alltoall(sent.ctypes.data, matrix, received.ctypes.data)
-        assert np.array_equal(received, np.split(values, cuts, axis=1)[rank])
+        assert np.array_equal(received, np.split(values, edges, axis=1)[rank])
 
         for code, out in [(9, 11), (9, 12), (11, 9), (12, 9)]:  # The result overwrites the piece.
             bits = np.arange(sum(counts)) % 61 + np.arange(size)[:, None]
             source, target = bits[rank].astype(CODES[code]), np.empty(sum(counts), CODES[out])
-            segment.allreduce(recipe(code, 0, 1, out), spans([source]), spans([target]))
+            segment.allreduce(reduction(code, 0, 1, out), spans([source]), spans([target]))
             assert np.array_equal(target, bits.sum(0))
 
         assert segment.swap(b"x" * rank) == [b"x" * peer for peer in range(size)]
@@ -82,10 +84,12 @@ def casts_and_averages(core):
             sources = [np.full(length, value, CODES[code]) for value in (127, 126, 125)]
             target = np.empty(length, CODES[out])
             addresses = words([source.ctypes.data for source in sources])
-            core.reduce(recipe(code, 0, 3, out), addresses, b"", target.ctypes.data, length)
+            core.reduce(reduction(code, 0, 3, out), addresses, b"", target.ctypes.data, length)
             assert (target == 126).all()
         brain = np.full(length, 0x4000, np.uint16)
-        core.reduce(recipe(10, 0), words([brain.ctypes.data] * 2), b"", brain.ctypes.data, length)
+        core.reduce(
+            reduction(10, 0), words([brain.ctypes.data] * 2), b"", brain.ctypes.data, length
+        )
         assert (brain == 0x4080).all()
         for code in (9, 11, 12):
             arrays = [np.full(length, value, CODES[code]) for value in (1, np.inf)]
@@ -95,10 +99,10 @@ def casts_and_averages(core):
 def refusals(core, segment):
     one = np.ones(1)
     for call in [
-        lambda: core.reduce(recipe(99, 0), words([1]), b"", 0, 0),
+        lambda: core.reduce(reduction(99, 0), words([1]), b"", 0, 0),
         lambda: core.first_non_finite(99, spans([one])),
         lambda: core.reduce(b"", b"", b"", 0, 0),
-        lambda: segment.allreduce(recipe(12, 0), spans([one]), spans([one, one])),
+        lambda: segment.allreduce(reduction(12, 0), spans([one]), spans([one, one])),
         lambda: segment.allgather(0, 8, spans([one]), 1, words([1] * 5)),
         lambda: segment.swap(b"x" * 2**20),
         lambda: segment.agree(1),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from roundel._kernels import native
-from roundel._kernels.reduce import fold, fold_in_torch
+from roundel._kernels.reduce import reduce_in_torch, reduce_into
 from roundel._kernels.reduction import Reduction
 from roundel._kernels.scan import first_non_finite, first_non_finite_in_torch
 from tests.support.collectives import COMPLEX, FLOATS, INTEGERS
@@ -35,10 +35,10 @@ def both(sources, how, dtype=None, weights=()):
     """The kernel's result, written between two guards and off alignment, and the twin's."""
     dtype = dtype or sources[0].dtype
     guarded = torch.ones(len(sources[0]) + 2, dtype=dtype)
-    fold(guarded[1:-1], sources, how, weights)
+    reduce_into(guarded[1:-1], sources, how, weights)
     assert guarded[0].item() == guarded[-1].item() == 1
     twin = torch.empty(len(sources[0]), dtype=dtype)
-    fold_in_torch(twin, sources, how, weights)
+    reduce_in_torch(twin, sources, how, weights)
     return guarded[1:-1], twin
 
 

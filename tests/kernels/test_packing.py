@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from roundel._kernels.packers import fused_packer
-from roundel._kernels.packing import ALIGNMENT, Bundle, Packer
+from roundel._kernels.packing import ALIGNMENT, Packer, PaddedList
 from tests.support import packing_cases as cases
 
 PAIRS = [*itertools.product(cases.FLOATS, repeat=2), (torch.uint8, torch.uint8)]
@@ -32,11 +32,11 @@ def test_a_scan_names_the_tensors(dtype):
 def test_raw_bundles_mix_dtypes_and_keep_tensors_aligned():
     sent = [torch.tensor([True]), torch.arange(5.0), torch.empty(0), torch.tensor(3 + 1j)]
     received = [torch.zeros_like(tensor) for tensor in sent]
-    bundle = Bundle(sent, raw=True)
-    assert all(offset % ALIGNMENT == 0 for offset in bundle.offsets)
-    flat = torch.empty(bundle.length, dtype=torch.uint8)
-    Packer().pack(bundle, 0, flat)
-    Packer().unpack(Bundle(received, raw=True), 0, [flat])
+    padded = PaddedList(sent, raw=True)
+    assert all(offset % ALIGNMENT == 0 for offset in padded.offsets)
+    flat = torch.empty(padded.length, dtype=torch.uint8)
+    Packer().pack(padded, 0, flat)
+    Packer().unpack(PaddedList(received, raw=True), 0, [flat])
     assert all(map(torch.equal, sent, received))
 
 

@@ -12,7 +12,7 @@ import pytest
 import roundel
 from roundel._job import lifecycle
 from roundel._rendezvous import bootstrap, launchers
-from roundel._rendezvous.locator import Beacon
+from roundel._rendezvous.locator import StoreLocator
 from roundel._settings import Settings
 from tests.support import programs
 from tests.support.launcher import ROOT
@@ -103,7 +103,7 @@ def test_srun_on_one_host_listens_on_loopback_only(fresh_ranks):
 @pytest.mark.parametrize("everyone", [under_srun(3, "node[0-1]"), by_hand(3, "node0")])
 def test_ranks_on_two_hosts_find_rank_0_though_its_first_port_is_taken(cluster, everyone):
     launch = launchers.detect(Settings(), everyone[0])[0]
-    port = Beacon(launch, range(3), Settings())._ports[0]
+    port = StoreLocator(launch, range(3), Settings())._ports[0]
     job = cluster.job([2, 1, 0], init=False)
     job.run(become, everyone, pass_rank=True)
     with cluster.hosts[0].network(), socket.socket() as taken:
@@ -135,12 +135,12 @@ def test_some_ranks_form_jobs_of_their_own(cluster, launcher):
         found = []
         for teams in ([[2, 1], [0]], [[0, 1, 2]], [[1], [0, 2]]):
             team = next(team for team in teams if rank in team)
-            lifecycle.start(lambda settings, team=team: bootstrap.meet_among(settings, team))
+            lifecycle.start(lambda settings, team=team: bootstrap.find_ranks_among(settings, team))
             found.append((roundel.rank(), roundel.allgather_object(rank)))
             roundel.shutdown()
         for wrong in ([rank, rank], [rank, 3], [(rank + 1) % 3]):
             with pytest.raises(ValueError, match="init: "):
-                bootstrap.meet_among(Settings.from_environment(), wrong)
+                bootstrap.find_ranks_among(Settings.from_environment(), wrong)
         return found
 
     job = cluster.job([1, 1, 1], init=False)

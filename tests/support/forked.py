@@ -1,4 +1,4 @@
-"""A crew whose workers are forked, and so start in milliseconds. The driver is the real one."""
+"""A pool whose workers are forked, and so start in milliseconds. The driver is the real one."""
 
 import os
 import signal
@@ -21,8 +21,8 @@ def _be_worker(variables, task):
     return cloudpickle.loads(task)()
 
 
-class ForkedCrew:
-    """`on_poll(crew)` is called whenever the driver waits. `results` are by worker number."""
+class ForkedPool:
+    """`on_poll(pool)` is called whenever the driver waits. `results` are by worker number."""
 
     def __init__(self, options, on_poll):
         self.options, self.settings = options, options.resolved_settings()
@@ -75,13 +75,13 @@ class ForkedCrew:
         return None
 
 
-def run_elastic(function, ranks, *, hosts=None, settings=None, on_poll=lambda crew: None, **wishes):
-    """The results of the last generation, by rank, and the crew."""
+def run_elastic(function, ranks, *, hosts=None, settings=None, on_poll=lambda pool: None, **wishes):
+    """The results of the last generation, by rank, and the pool."""
     settings = {"elastic_timeout": 120} | (settings or {})
-    crew = ForkedCrew(Options(ranks, hosts or {}, Elasticity(**wishes), settings), on_poll)
+    pool = ForkedPool(Options(ranks, hosts or {}, Elasticity(**wishes), settings), on_poll)
     cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
     try:
-        members = driver.drive(crew, cloudpickle.dumps(function))
+        members = driver.drive(pool, cloudpickle.dumps(function))
     finally:
-        crew.stop(signal.SIGKILL)
-    return [crew.results[number] for number in members], crew
+        pool.stop(signal.SIGKILL)
+    return [pool.results[number] for number in members], pool

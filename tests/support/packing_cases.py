@@ -7,7 +7,7 @@ import random
 
 import torch
 
-from roundel._kernels.packing import Bundle
+from roundel._kernels.packing import PaddedList
 from roundel._kernels.reduction import Reduction
 
 COMBINE = {"sum": torch.add, "product": torch.mul, "min": torch.minimum, "max": torch.maximum}
@@ -33,16 +33,16 @@ def _values(chance, length, dtype):
     return (values if dtype.is_floating_point else values.abs()).to(dtype)
 
 
-def _window(chance, bundle):
+def _window(chance, padded):
     if chance.random() < 0.4:
-        return 0, bundle.length
+        return 0, padded.length
     start = (
-        chance.randint(0, bundle.length) // chance.choice([1, 16]) // 16 * chance.choice([1, 16])
+        chance.randint(0, padded.length) // chance.choice([1, 16]) // 16 * chance.choice([1, 16])
     )
-    return start, chance.randint(start, bundle.length)
+    return start, chance.randint(start, padded.length)
 
 
-def _folded(terms, how, weights, dtype):
+def _reduced(terms, how, weights, dtype):
     wide = torch.float64 if torch.float64 in (terms[0].dtype, dtype) else torch.float32
     factors = [how.prescale * weight for weight in weights or [1] * len(terms)]
     scaled = [term.to(wide) * factor for term, factor in zip(terms, factors, strict=True)]
@@ -57,15 +57,15 @@ def check_pack(packer, device, listed, flat, seeds):
     for seed in seeds:
         chance = random.Random(seed)
         tensors, _ = _scattered(chance, listed, device)
-        bundle = Bundle(tensors)
+        padded = PaddedList(tensors)
         how = Reduction(prescale=chance.choice([1.0, 0.3]) if flat.is_floating_point else 1.0)
-        expected = torch.full((bundle.length,), GUARD, dtype=flat)
-        for tensor, offset in zip(tensors, bundle.offsets, strict=True):
+        expected = torch.full((padded.length,), GUARD, dtype=flat)
+        for tensor, offset in zip(tensors, padded.offsets, strict=True):
             tensor.copy_(values := _values(chance, len(tensor), listed))
-            expected[offset : offset + len(values)] = _folded([values], how, (), flat)
-        start, stop = _window(chance, bundle)
+            expected[offset : offset + len(values)] = _reduced([values], how, (), flat)
+        start, stop = _window(chance, padded)
         buffer = torch.full((stop - start + 32,), GUARD, dtype=flat, device=device)
-        packer.pack(bundle, start, buffer[16:-16], how)
+        packer.pack(padded, start, buffer[16:-16], how)
         _assert_equal(buffer, torch.nn.functional.pad(expected[start:stop], (16, 16), value=GUARD))
 
 
@@ -73,21 +73,21 @@ def check_unpack(packer, device, flat, listed, op, seeds):
     for seed in seeds:
         chance = random.Random(seed)
         tensors, owners = _scattered(chance, listed, device)
-        bundle, how, weights = Bundle(tensors), Reduction(), ()
-        start, stop = _window(chance, bundle)
+        padded, how, weights = PaddedList(tensors), Reduction(), ()
+        start, stop = _window(chance, padded)
         terms = [_values(chance, stop - start, flat)]
         if flat.is_floating_point:
             terms += [_values(chance, stop - start, flat) for _ in range(chance.randint(0, 3))]
             chance.choice(terms)[::97] = math.nan
             how = Reduction(op, chance.choice([1, 3]), *chance.choices([1.0, -0.3], k=2))
             weights = chance.choice([(), [float(k + 1) for k in range(len(terms))]])
-        whole = torch.full((bundle.length,), GUARD, dtype=listed)
-        whole[start:stop] = _folded(terms, how, weights, listed)
+        whole = torch.full((padded.length,), GUARD, dtype=listed)
+        whole[start:stop] = _reduced(terms, how, weights, listed)
         wanted = [owner.cpu().clone() for owner in owners]
-        for tensor, offset, owner in zip(tensors, bundle.offsets, wanted, strict=True):
+        for tensor, offset, owner in zip(tensors, padded.offsets, wanted, strict=True):
             skip = tensor.storage_offset()
             owner[skip : skip + len(tensor)] = whole[offset : offset + len(tensor)]
-        packer.unpack(bundle, start, [term.to(device) for term in terms], how, weights)
+        packer.unpack(padded, start, [term.to(device) for term in terms], how, weights)
         for owner, expected in zip(owners, wanted, strict=True):
             _assert_equal(owner, expected)
 
@@ -105,7 +105,7 @@ def _read(words, device):
 
 def check_scan(packer, device, dtype):
     def found(tensors):
-        packer.scan(Bundle(tensors), words := _words(len(tensors), device))
+        packer.scan(PaddedList(tensors), words := _words(len(tensors), device))
         return _read(words, device)
 
     tensors = [torch.ones(length, dtype=dtype, device=device) for length in (0, 5, 9000, 0, 33)]
@@ -123,22 +123,22 @@ def check_packing_names_the_tensors(packer, device, seeds):
         spoilt = [int(len(tensor) > 0 and chance.random() < 0.5) for tensor in tensors]
         for tensor in itertools.compress(tensors, spoilt):
             tensor[chance.randrange(len(tensor))] = chance.choice([math.nan, math.inf])
-        bundle, words = Bundle(tensors), _words(len(tensors), device)
+        padded, words = PaddedList(tensors), _words(len(tensors), device)
         step = chance.choice([1008, 4096, 50000])
-        for start in range(0, bundle.length, step):
-            flat = torch.empty(min(step, bundle.length - start), device=device)
-            packer.pack(bundle, start, flat, nonfinite=words)
+        for start in range(0, padded.length, step):
+            flat = torch.empty(min(step, padded.length - start), device=device)
+            packer.pack(padded, start, flat, nonfinite=words)
         assert _read(words, device) == spoilt
 
 
 def check_nonfinite(packer, device):
     tensors = [torch.ones(length, device=device) for length in (5, 9000, 33)]
-    bundle, how = Bundle(tensors), Reduction(prescale=2.0)
-    flat = torch.full((bundle.length,), math.nan, dtype=torch.float16, device=device)
+    padded, how = PaddedList(tensors), Reduction(prescale=2.0)
+    flat = torch.full((padded.length,), math.nan, dtype=torch.float16, device=device)
 
     def found(move, *arguments):
         flag = torch.zeros((), dtype=torch.int32, device=device)
-        move(bundle, 0, *arguments, nonfinite=flag)
+        move(padded, 0, *arguments, nonfinite=flag)
         return flag.item()
 
     assert not found(packer.pack, flat, how)

@@ -36,7 +36,7 @@ def three_lives():
     seen = []
     for _ in range(3):
         roundel.init()
-        address = lifecycle.current_job("test").meeting.address
+        address = lifecycle.current_job("test").rendezvous.address
         seen.append((roundel.rank(), roundel.local_size(), bits(), address))
         roundel.shutdown()
     assert len(set(seen)) == 1, seen
@@ -128,12 +128,12 @@ def over_mpi():
         os.environ["ROUNDEL_HIERARCHICAL_ALLREDUCE"] = hierarchical
         roundel.init()
         job = lifecycle.current_job("test")
-        assert job.meeting.communicator is not None and len(job.roster.hosts) == 2
+        assert job.rendezvous.communicator is not None and len(job.rank_table.hosts) == 2
         every_collective()
         roundel.shutdown()
     world = MPI.COMM_WORLD
     for among in (world.Split(world.rank % 2), [[2, 0], [1]][world.rank % 2]):
-        lifecycle.start(lambda settings, among=among: bootstrap.meet_among(settings, among))
+        lifecycle.start(lambda settings, among=among: bootstrap.find_ranks_among(settings, among))
         found = roundel.allgather_object(world.rank)
         assert found == (among if isinstance(among, list) else among.allgather(world.rank))
         roundel.shutdown()

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from roundel._kernels.packing import Packer
-from roundel._transport.cuda.channels import Board
+from roundel._transport.cuda.channels import SharedChannel
 from roundel._transport.cuda.route import DeviceRoute
 from roundel._transport.cuda.topology import Topology
 
@@ -24,17 +24,17 @@ class Machine:
         self.sent = defaultdict(int)  # Bytes, by the two GPUs.
         count = len(topology.gpus)
         self._wires = {(a, b): queue.SimpleQueue() for a in range(count) for b in range(count)}
-        self._shape = topology.board_shape(slot_bytes)
+        self._shape = topology.shared_shape(slot_bytes)
         self._slots = [torch.full(self._shape, 255, dtype=torch.uint8) for _ in gpus]
         self._barriers = [threading.Barrier(len(r), timeout=PATIENCE) for r in topology.gpus]
         self._routes = list(map(self._route, range(self.size)))
 
     def _route(self, rank):
-        topology, board = self.topology, None
+        topology, shared_channel = self.topology, None
         gpu = topology.gpu_of(rank)
         mates = topology.gpus[gpu]
 
-        def courier(sends, receives):
+        def send_recv(sends, receives):
             assert rank == mates[0], "NCCL takes one rank for each GPU"
             for data, peer in sends:
                 assert len(data) and peer != gpu
@@ -47,9 +47,11 @@ class Machine:
 
         if topology.needs_ipc:
             slots = [self._slots[mate] for mate in mates]
-            board = Board(mates.index(rank), slots, self._barriers[gpu].wait)
-        fabric, tiers = topology.weave(rank, board, courier, torch.device("cpu"), self._shape[1])
-        return DeviceRoute(fabric, tiers, Packer(), topology.needs_nccl)
+            shared_channel = SharedChannel(mates.index(rank), slots, self._barriers[gpu].wait)
+        channel, hierarchy = topology.channels(
+            rank, shared_channel, send_recv, torch.device("cpu"), self._shape[1]
+        )
+        return DeviceRoute(channel, hierarchy, Packer(), topology.needs_nccl)
 
     def run(self, work):
         """The result of `work(rank, route)` on each rank."""

@@ -24,7 +24,7 @@ LAYOUTS = {
 
 @pytest.fixture(params=LAYOUTS)
 def machine(request, monkeypatch):
-    monkeypatch.setattr(route, "_ONE_TRADE_BYTES", 256)
+    monkeypatch.setattr(route, "_ONE_EXCHANGE_BYTES", 256)
     return Machine(*LAYOUTS[request.param])
 
 

@@ -83,12 +83,14 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     if comm is None or (isinstance(comm, list | tuple) and not comm):
         lifecycle.init(process_sets or ())
     else:
-        lifecycle.start(lambda settings: bootstrap.meet_among(settings, comm), process_sets or ())
+        lifecycle.start(
+            lambda settings: bootstrap.find_ranks_among(settings, comm), process_sets or ()
+        )
 
 
 def is_homogeneous() -> bool:
     """Whether every host has the same number of ranks."""
-    return len(set(map(len, lifecycle.current_job("is_homogeneous()").roster.hosts))) == 1
+    return len(set(map(len, lifecycle.current_job("is_homogeneous()").rank_table.hosts))) == 1
 
 
 def mpi_built() -> bool:

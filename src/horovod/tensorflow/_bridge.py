@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from horovod._keras.bridge import Bridge, Work
 from horovod.tensorflow import _collectives
-from horovod.tensorflow._graph import call, clear_lanes, verbatim
+from horovod.tensorflow._graph import call, clear_sequences, verbatim
 from roundel._collectives.ops import op_name
 
 
@@ -65,4 +65,4 @@ class TensorFlowBridge(Bridge):
         return tf.IndexedSlices(values, indices, tensor.dense_shape)
 
     def recover(self) -> None:
-        clear_lanes()
+        clear_sequences()

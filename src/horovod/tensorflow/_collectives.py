@@ -74,14 +74,16 @@ def _collective(
             run += uses[run]
         return [*results, run % 2**63]
 
-    lane: Any = None if name is None else (kind, name)
+    sequence: Any = None if name is None else (kind, name)
     if isinstance(name, Backward):
-        lane, also = object(), [*also, name.run]
+        sequence, also = object(), [*also, name.run]
     further: list[Any] = []
 
     @tf.custom_gradient
     def forward(*inputs: Any) -> Any:
-        *outputs, run = call(work, [*inputs, *also], [*specs, tf.TensorSpec([], tf.int64)], lane)
+        *outputs, run = call(
+            work, [*inputs, *also], [*specs, tf.TensorSpec([], tf.int64)], sequence
+        )
         further.extend(outputs[count:])
         backward = Backward(f"gradient of {kind} {text or ''}".strip()[:200], run)
 

@@ -2,14 +2,14 @@
 
 A graph runs its operations in any order that their inputs allow, and may have a single thread.
 If two collectives could each block it, two ranks might pick different ones and wait for ever.
-So every call belongs to a *lane*, and the calls of a lane run in program order:
+So every call belongs to a *sequence*, and the calls of a sequence run in program order:
 
-- Unnamed calls share one lane. Their order is the same on every rank, so they can block.
-- Each name has a lane of its own. Its call runs on a new Python thread, while the graph waits
+- Unnamed calls share one sequence. Their order is the same on every rank, so they can block.
+- Each name has a sequence of its own. Its call runs on a new Python thread, while the graph waits
   in a queue's dequeue, which is asynchronous and holds none of TensorFlow's threads.
 
-A lane is a queue. `tf.function` keeps the operations on one resource in order, through branches,
-loops and nested functions too.
+A sequence is a queue. `tf.function` keeps the operations on one resource in order, through
+branches, loops and nested functions too.
 """
 
 import functools
@@ -29,9 +29,9 @@ from roundel._errors import MismatchError, RoundelError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_lanes: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
+_sequences: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
 _running: dict[int, tuple[threading.Thread, Future[Any]]] = {}
-_tickets = itertools.count()
+_call_ids = itertools.count()
 
 
 class FailedPreconditionError(tf.errors.FailedPreconditionError, MismatchError):
@@ -59,9 +59,9 @@ def refuse_session(what: str) -> RuntimeError:
 
 @verbatim
 def call(
-    work: Work, tensors: Sequence[Any], specs: Sequence[Any], lane: Hashable = None
+    work: Work, tensors: Sequence[Any], specs: Sequence[Any], sequence: Hashable = None
 ) -> list[Any]:
-    """Run `work` on the tensors as arrays. `specs` describe its results, and None is a lane too."""
+    """Run `work` on the tensors as arrays. `specs` describe its results. None is a sequence too."""
 
     def exact(*arrays: Any) -> list[Any]:
         results = zip(work(list(arrays)), specs, strict=True)
@@ -79,20 +79,22 @@ def call(
             "and reduce or apply them outside it; or use KERAS_BACKEND=jax, which compiles all."
         )
     with tf.init_scope(), tf.device("CPU:0"):
-        queue = _lanes.get(lane) or _lanes.setdefault(lane, tf.queue.FIFOQueue(-1, tf.int32, [()]))
-    # The graph of a backward pass gets no automatic order, so each lane's last operation is
+        queue = _sequences.get(sequence) or _sequences.setdefault(
+            sequence, tf.queue.FIFOQueue(-1, tf.int32, [()])
+        )
+    # The graph of a backward pass gets no automatic order, so each sequence's last operation is
     # noted as well. This also keeps the queue for as long as the graph.
     graph = tf.compat.v1.get_default_graph()
-    ends = graph._roundel_lanes = getattr(graph, "_roundel_lanes", {})
+    ends = graph._roundel_sequences = getattr(graph, "_roundel_sequences", {})
     dtypes = [tf.int32, *(spec.dtype for spec in specs)]
     with tf.name_scope("horovod"), tf.device("CPU:0"):
-        with tf.control_dependencies([ends[lane][1]] if lane in ends else []):
+        with tf.control_dependencies([ends[sequence][1]] if sequence in ends else []):
             turn = queue.size()
-        run = _blocking if lane is None else functools.partial(_threaded, queue)
+        run = _blocking if sequence is None else functools.partial(_threaded, queue)
         zero, *results = run(
             recorded(lambda *arrays: [np.int32(0), *exact(*arrays)]), turn, tensors, dtypes
         )
-        ends[lane] = queue, queue.dequeue_many(zero)
+        ends[sequence] = queue, queue.dequeue_many(zero)
     for result, spec in zip(results, specs, strict=True):
         result.set_shape(spec.shape)
     return results
@@ -111,7 +113,7 @@ def _eagerly(work: Callable[..., list[Any]], tensors: list[Any]) -> list[Any]:
 
 
 def _python(function: Callable[..., Any], inputs: list[Any], dtypes: list[Any]) -> list[Any]:
-    # Stateful Python operations would all be put in one order, whatever their lanes. To keep a
+    # Stateful Python operations would all be put in one order, whatever their sequences. To keep a
     # stateless one from being folded or dropped, it must take a value from an operation on its
     # queue, and give one to another. A control dependency is not enough.
     return list(tf.numpy_function(function, inputs, dtypes, stateful=False))
@@ -139,17 +141,19 @@ def _threaded(
             target=serve, args=(future, arrays), name="roundel-tf", daemon=True
         )
         thread.start()
-        _running[ticket := next(_tickets)] = thread, future
-        return np.int64(ticket), np.int32(1)
+        _running[call_id := next(_call_ids)] = thread, future
+        return np.int64(call_id), np.int32(1)
 
-    ticket, one = _python(begin, [turn, *tensors], [tf.int64, tf.int32])
+    call_id, one = _python(begin, [turn, *tensors], [tf.int64, tf.int32])
     done = queue.dequeue_many(one)
-    return _python(lambda ticket, _: _running.pop(int(ticket))[1].result(), [ticket, done], dtypes)
+    return _python(
+        lambda call_id, _: _running.pop(int(call_id))[1].result(), [call_id, done], dtypes
+    )
 
 
-def clear_lanes() -> None:
+def clear_sequences() -> None:
     """Once a job has ended, drop the calls for which failed graphs did not stay."""
     while _running:
         _running.popitem()[1][0].join()
-    for queue in list(_lanes.values()):
+    for queue in list(_sequences.values()):
         queue.dequeue_many(queue.size())

@@ -177,7 +177,7 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
-    """This rank's cut of the reduction: of d rows, d // N, and one more on the first d % N."""
+    """This rank's shard of the reduction: of d rows, d // N, and one more on the first d % N."""
     options = _options(op, name, prescale_factor, postscale_factor, process_set)
     return run_one(_gradients.reducescatter, tensor, compression=compression, **options)
 

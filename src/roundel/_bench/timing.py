@@ -57,12 +57,12 @@ def take_turns(
 
 def start_gloo(backend: str = "gloo") -> None:
     """Make torch.distributed's default group among the job's ranks, with Gloo on its interface."""
-    meeting = current_job("start_gloo()").meeting
-    store = dist.PrefixStore("peer", meeting.store) if meeting.store else dist.HashStore()
+    rendezvous = current_job("start_gloo()").rendezvous
+    store = dist.PrefixStore("peer", rendezvous.store) if rendezvous.store else dist.HashStore()
     interfaces = psutil.net_if_addrs()
     os.environ["GLOO_SOCKET_IFNAME"] = next(
         name
         for name, found in interfaces.items()
-        if any(a.address == meeting.address for a in found)
+        if any(a.address == rendezvous.address for a in found)
     )
-    dist.init_process_group(backend, store=store, rank=meeting.rank, world_size=meeting.size)
+    dist.init_process_group(backend, store=store, rank=rendezvous.rank, world_size=rendezvous.size)

@@ -213,8 +213,8 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         splits = [outgoing[peer].numel() if peer in outgoing else 0 for peer in range(self.size())]
 
         def deliver(outcome: Any) -> None:
-            cuts = outcome[0].split(outcome[1])
-            _fill(list(incoming.values()), [cuts[peer] for peer in incoming], what)
+            shards = outcome[0].split(outcome[1])
+            _fill(list(incoming.values()), [shards[peer] for peer in incoming], what)
 
         context: dict[str, int | str] = {"the call": what, "root": getattr(opts, "rootRank", 0)}
         handle = start.alltoall(tensor, splits, context=context, **self._how(opts))

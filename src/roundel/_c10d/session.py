@@ -17,7 +17,7 @@ from roundel._engine.request import hash64
 from roundel._exits import at_exit
 from roundel._job.job import Job
 from roundel._rendezvous import addresses
-from roundel._rendezvous.rendezvous import Meeting, swap
+from roundel._rendezvous.rendezvous import Rendezvous, swap
 from roundel._settings import Settings
 
 
@@ -28,7 +28,7 @@ class Session:
         # The agent's store outlives a group, so a later one must not see this one's keys.
         store = dist.PrefixStore(str(store.add(f"generation/{rank}", 1)), store)
         address = _address(store, rank, size, settings)
-        self.job = Job(Meeting(rank, size, store, address, _endings(store, settings)), settings)
+        self.job = Job(Rendezvous(rank, size, store, address, _endings(store, settings)), settings)
         self.world = _as_set(self.job.world)
         self._opened: Counter[str] = Counter()
         at_exit(functools.partial(_close, weakref.ref(self)))

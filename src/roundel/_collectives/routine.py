@@ -13,7 +13,7 @@ from roundel._collectives.process_set import ProcessSet
 from roundel._collectives.start import Context, reduction_spec
 from roundel._engine.request import Request
 from roundel._kernels.flags import Flags
-from roundel._kernels.packing import Bundle
+from roundel._kernels.packing import PaddedList
 
 _DTYPE = attrgetter("dtype")
 
@@ -53,7 +53,7 @@ class Routine:
         self._pattern = Request(spec, name)
         kinds: set[tuple[torch.dtype, torch.device]] = {(t.dtype, t.device) for t in tensors}
         self.on_one_gpu = len(kinds) == 1 and tensors[0].is_cuda
-        self._layout = Bundle(tensors).layout if self.on_one_gpu else None
+        self._layout = PaddedList(tensors).layout if self.on_one_gpu else None
 
     def fits(self, tensors: Sequence[Tensor]) -> bool:
         return _looks(tensors) == self._looks
@@ -65,8 +65,8 @@ class Routine:
         engine = self._process_set._require("allreduce")
         request = self._pattern.again(tensors, context)
         if self._layout:
-            request.bundle = Bundle(tensors, layout=self._layout)
-        engine.executor.lane.admit(request)
+            request.bundle = PaddedList(tensors, layout=self._layout)
+        engine.executor.comm_stream.admit(request)
         if watched:
             request.flags = Flags(len(tensors))
         engine.submit(request, background=not blocking)

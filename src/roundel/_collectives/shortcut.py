@@ -75,5 +75,5 @@ def _prepare(
         return None
     how = Reduction.of(spec.op, size, spec.prescale, spec.postscale)
     key = 0 if name is None else key_of("allreduce", name)
-    recipe = native.recipe(how, tensor.dtype, tensor.dtype)
-    return Shortcut(spec, name, key, digest_of(spec), recipe, tensor.numel())
+    reduction = native.reduction(how, tensor.dtype, tensor.dtype)
+    return Shortcut(spec, name, key, digest_of(spec), reduction, tensor.numel())

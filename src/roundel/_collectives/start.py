@@ -27,7 +27,7 @@ Context = dict[str, int | str] | None
 
 
 def _submit(engine: Engine, request: Request, finish: Callable[[], T], blocking: bool) -> Handle[T]:
-    engine.executor.lane.admit(request)
+    engine.executor.comm_stream.admit(request)
     engine.submit(request, background=not blocking)
     return Handle(engine, request, finish, blocking)
 

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from roundel._errors import StartupError, name_ranks
-from roundel._rendezvous.ranks import Roster
+from roundel._rendezvous.ranks import RankTable
 
 Message = dict[str, Any]
 
@@ -39,7 +39,7 @@ def listen(address: str, size: int) -> socket.socket:
         raise StartupError(f"Cannot listen on {address}: {error}") from None
 
 
-class Mesh:
+class ControlPlane:
     """Any thread may send. One thread receives."""
 
     def __init__(self) -> None:
@@ -54,31 +54,31 @@ class Mesh:
     def connect(
         self,
         rank: int,
-        roster: Roster,
+        rank_table: RankTable,
         listener: socket.socket,
         timeout: float,
         check: Callable[[list[int]], None],
     ) -> None:
         """Call the lower ranks and answer the higher. `check(absent)` may raise to end a wait."""
-        token, deadline = roster.cards[0].token.encode(), time.monotonic() + timeout
+        token, deadline = rank_table.infos[0].token.encode(), time.monotonic() + timeout
         advice = "Check the firewall, or choose another interface with --network-interface."
-        for peer, card in enumerate(roster.cards[:rank]):
+        for peer, info in enumerate(rank_table.infos[:rank]):
             try:
-                self.sockets[peer] = socket.create_connection((card.address, card.port), timeout)
+                self.sockets[peer] = socket.create_connection((info.address, info.port), timeout)
                 self.sockets[peer].sendall(_HELLO.pack(token, rank))
             except OSError as error:
                 check([peer])
                 raise StartupError(
-                    f"Rank {rank} cannot reach rank {peer} on {card.host} at {card.address} "
-                    f"port {card.port}: {error}.\n{advice}"
+                    f"Rank {rank} cannot reach rank {peer} on {info.host} at {info.address} "
+                    f"port {info.port}: {error}.\n{advice}"
                 ) from None
-        absent = set(range(rank + 1, len(roster.cards)))
+        absent = set(range(rank + 1, len(rank_table.infos)))
         listener.settimeout(0.1)
         while absent:
             if time.monotonic() > deadline:
                 raise StartupError(
                     f"{name_ranks(absent)} did not connect to rank {rank} at "
-                    f"{roster.cards[rank].address} within {timeout:g} s.\n{advice}"
+                    f"{rank_table.infos[rank].address} within {timeout:g} s.\n{advice}"
                 )
             try:
                 connection, _ = listener.accept()

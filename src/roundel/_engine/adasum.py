@@ -1,7 +1,7 @@
 """Adaptive summation (Maleki et al., 2020): orthogonal vectors add, and parallel ones average.
 
 Two vectors combine as (1 - a.b / 2|a|²) a + (1 - a.b / 2|b|²) b, and ranks combine in a binary
-tree. Each rank holds one cut of every rank's vector, so only dot products travel at each level.
+tree. Each rank holds one shard of every rank's vector, so only dot products travel at each level.
 """
 
 import torch
@@ -16,9 +16,9 @@ def adasum(
     transport: Transport, rank: int, size: int, source: Tensor, target: Tensor, how: Reduction
 ) -> None:
     counts = even_counts(source.numel(), size)
-    cuts = source.new_empty((size, counts[rank]))
-    transport.alltoall(source, [counts] * size, cuts)
-    vectors = cuts.double() * how.prescale
+    shards = source.new_empty((size, counts[rank]))
+    transport.alltoall(source, [counts] * size, shards)
+    vectors = shards.double() * how.prescale
     while len(vectors) > 1:
         paired = len(vectors) // 2 * 2  # An odd one out waits for the next level.
         a, b = vectors[0:paired:2], vectors[1:paired:2]

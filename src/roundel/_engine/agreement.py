@@ -72,7 +72,7 @@ class Table:
         return Decision(key, digests, sorted(joined), sorted(gone))
 
 
-class Rounds:
+class Agreement:
     """Used by one thread at a time: the engine's driver."""
 
     def __init__(self, ranks: Sequence[int], position: int, executor: Executor) -> None:
@@ -82,7 +82,7 @@ class Rounds:
         self._table = Table(len(ranks))
         self._announced: dict[int, Request] = {}
 
-    def play(self, fresh: list[Request], *, compared: bool = False) -> tuple[int, list[Request]]:
+    def round(self, fresh: list[Request], *, compared: bool = False) -> tuple[int, list[Request]]:
         """Announce `fresh`. Return how many operations are now decided, and this rank's among them.
 
         Those are to be run, unless they have an error.

@@ -1,6 +1,6 @@
 """The queue of one group, and the threads that drive it.
 
-There is no timer. One thread at a time is the driver and plays rounds: a thread that waits, if
+There is no timer. One thread at a time is the driver and runs rounds: a thread that waits, if
 there is one, and otherwise a background thread that sleeps while nothing is pending.
 """
 
@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from roundel._engine.agreement import Rounds
+from roundel._engine.agreement import Agreement
 from roundel._engine.executor import Executor
 from roundel._engine.fault import Fault
 from roundel._engine.request import (
@@ -67,7 +67,7 @@ class Shortcut(NamedTuple):
     name: str | None
     key: int  # Zero if unnamed.
     digest: int
-    recipe: bytes
+    reduction: bytes
     elements: int
 
 
@@ -89,7 +89,7 @@ class Engine:
         self.position = position
         self.executor = executor
         self.fault: Fault | None = None
-        self.rounds_played = 0
+        self.rounds_done = 0
         host = executor.host
         self.segment = host.segment if isinstance(host, SharedMemory) else None
 
@@ -97,7 +97,7 @@ class Engine:
         self._submitters = monitor.submitters
         self._introduced = threading.local()
         self._tracer = monitor.tracer
-        self._rounds = Rounds(ranks, position, executor)
+        self._agreement = Agreement(ranks, position, executor)
         self._lock = threading.Lock()  # Guards all that follows.
         self._changed = threading.Condition(self._lock)  # Waiting threads sleep here, ...
         self._needed = threading.Condition(self._lock)  # ... and the background thread here.
@@ -122,7 +122,7 @@ class Engine:
         """
         if self._tracer.active():
             return False
-        spec, name, key, digest, recipe, count = shortcut
+        spec, name, key, digest, reduction, count = shortcut
         thread = get_ident()
         with self._lock:
             segment = self.segment
@@ -136,15 +136,15 @@ class Engine:
             self._introduced.native_id = self._submitters[thread] = threading.get_native_id()
         request = None
         try:
-            if segment.agree_and_allreduce(key, digest, recipe, count, source_at, target_at):
-                self.rounds_played += 1
+            if segment.agree_and_allreduce(key, digest, reduction, count, source_at, target_at):
+                self.rounds_done += 1
                 return True
             request = Request(spec, name, [source.data], [target.data])
             request.key = key
             with self._lock:
                 self._pending[key], self._shortcut = request, None
                 self._waiters[thread] = request
-            self._run(*self._rounds.play([request], compared=True))
+            self._run(*self._agreement.round([request], compared=True))
         except BaseException as error:
             fault = self._break(error)
             if not isinstance(error, ConnectionError):
@@ -193,19 +193,19 @@ class Engine:
                 return self._wake_background()
             self._driver = get_ident()
         try:
-            self._play()
+            self._run_round()
         finally:
             with self._lock:
                 self._driver = None
                 self._hand_over()
 
     def _is_prompt(self, request: Request) -> bool:
-        """Whether the submitting thread can play the round without waiting for anything.
+        """Whether the submitting thread can run the round without waiting for anything.
 
         Queuing work for a GPU costs less than passing the GIL to and from the background thread.
         The rank that comes last, which sets the pace, finds the others in the round already.
         """
-        if not request.fence or len(self._pending) > 1 or not self.executor.lane.route:
+        if not request.fence or len(self._pending) > 1 or not self.executor.comm_stream.route:
             return False
         return self.segment.awaited() if self.segment else self.size == 1
 
@@ -251,7 +251,7 @@ class Engine:
                     return
                 self._driver = thread
             while not request.done:
-                self._play()
+                self._run_round()
         finally:
             with self._lock:
                 self._waiters.pop(thread, None)
@@ -286,15 +286,15 @@ class Engine:
                 self._driver = thread
                 self.executor.host.set_eager(False)
             try:
-                self._play()
+                self._run_round()
             finally:
                 with self._lock:
                     self._driver = None
                     self.executor.host.set_eager(True)
                     self._hand_over()
 
-    def _play(self) -> None:
-        """As the driver, play one round."""
+    def _run_round(self) -> None:
+        """As the driver, run one round."""
         with self._lock:
             if self._quiet_since is not None and not self._fresh and not self.fault:
                 # All ranks have operations pending, and none in common. Only a new one can
@@ -305,7 +305,7 @@ class Engine:
                 return self._fail_all(self.fault)
             fresh, self._fresh = self._fresh, []
         try:
-            self._run(*self._rounds.play(fresh))
+            self._run(*self._agreement.round(fresh))
         except Exception as error:
             self._break(error)
         except BaseException as error:
@@ -320,14 +320,14 @@ class Engine:
             self._finish(failed)
         for batch in self.executor.batches([r for r in settled if not r.error]):
             if self._tracer.active():
-                with self._tracer.running(batch, self.number, self.rounds_played):
+                with self._tracer.running(batch, self.number, self.rounds_done):
                     self.executor.run(batch)
             else:
                 self.executor.run(batch)
             self._finish(batch)
         self._settled += decisions
         self._running = False
-        self.rounds_played += 1
+        self.rounds_done += 1
 
     def _finish(self, requests: list[Request]) -> None:
         with self._lock:
@@ -379,7 +379,7 @@ class Engine:
             return list(self._pending.values())
 
     def close(self, fault: Fault) -> None:
-        """Stop the threads. `rounds_played` is final afterwards."""
+        """Stop the threads. `rounds_done` is final afterwards."""
         with self._lock:
             # A driver with nothing pending is at the very end of its round.
             while self._driver not in (None, get_ident()) and not (self._pending or self._shortcut):

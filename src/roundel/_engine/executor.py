@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from roundel._engine.adasum import adasum
-from roundel._engine.cuda.stream import Lane
+from roundel._engine.cuda.stream import CommunicationStream
 from roundel._engine.request import Request, Spec
 from roundel._kernels.reduction import Reduction
 from roundel._transport.base import HostTransport, Transport
@@ -46,12 +46,12 @@ def _alike(one: Request, other: Request) -> bool:
 class _Devices(dict[str, torch.device]):
     """Where this rank keeps each kind of tensor. The GPU is chosen only when it is asked for."""
 
-    def __init__(self, lane: Lane) -> None:
+    def __init__(self, comm_stream: CommunicationStream) -> None:
         super().__init__(cpu=torch.device("cpu"))
-        self._lane = lane
+        self._comm_stream = comm_stream
 
     def __missing__(self, kind: str) -> torch.device:
-        return self._lane.home.settle()
+        return self._comm_stream.rank_device.settle()
 
 
 class Executor:
@@ -60,12 +60,12 @@ class Executor:
         ranks: Sequence[int],
         position: int,
         host: HostTransport,
-        lane: Lane,
+        comm_stream: CommunicationStream,
         fusion_bytes: int,
     ) -> None:
         self.host = host
-        self.lane = lane
-        self.devices = _Devices(lane)
+        self.comm_stream = comm_stream
+        self.devices = _Devices(comm_stream)
         self._ranks = ranks
         self._position = position
         self._fusion_bytes = fusion_bytes
@@ -74,14 +74,14 @@ class Executor:
         self._inference_mode = torch.inference_mode()
 
     def abort(self) -> None:
-        self.lane.abort()
+        self.comm_stream.abort()
         for transport in list(self._transports.values()):
             transport.abort()
 
     def close(self) -> None:
         """Let go of segments and sockets now, whoever still holds a handle."""
         self.host, self._transports = Solo(), {}
-        self.lane.close()
+        self.comm_stream.close()
 
     def batches(self, requests: list[Request]) -> Iterator[list[Request]]:
         """Cut `requests` into runs that can share one pass through the transport."""
@@ -105,7 +105,9 @@ class Executor:
             run: Callable[[list[Request]], None] = getattr(self, f"_{kind}")
             with self._inference_mode:
                 if any(map(_ON_GPU, batch)):
-                    self.lane.run(batch, self.host, functools.partial(self._on_gpu, run, batch))
+                    self.comm_stream.run(
+                        batch, self.host, functools.partial(self._on_gpu, run, batch)
+                    )
                 else:
                     run(batch)
 
@@ -129,7 +131,7 @@ class Executor:
     def _allreduce(self, batch: list[Request]) -> None:
         first, *others = batch
         how = self._reduction(first)
-        if first.bundle and not others and (route := self.lane.route):
+        if first.bundle and not others and (route := self.comm_stream.route):
             words = first.flags.words if first.flags else None
             return route.reduce(first.bundle, first.bundle, how, words)
         kinds: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from roundel._kernels.flags import Flags
-    from roundel._kernels.packing import Bundle
+    from roundel._kernels.packing import PaddedList
 
 # Operations pair up by a 64-bit key: one of these two, a count of unnamed calls, or a name's
 # hash with the top bit set.
@@ -108,7 +108,7 @@ class Request:
 
         # For an allreduce in place on one GPU: its tensors as the packer takes them, and where to
         # note those that are not finite. In a bundle, a tensor's axes may be stored in any order.
-        self.bundle: Bundle | None = None
+        self.bundle: PaddedList | None = None
         self.flags: Flags | None = None
         self.fence: Ordering | None = None  # If it has CUDA tensors; then `done` means queued.
         self.done = False

@@ -66,11 +66,13 @@ def inventory() -> list[Gpu]:
     unmatched = {gpu.uuid: gpu for gpu in from_driver()[1]}
     gpus = []
     for index in range(visible_count()):
-        card: Any = torch.cuda.get_device_properties(index)
-        uuid = f"GPU-{card.uuid}"
+        properties: Any = torch.cuda.get_device_properties(index)
+        uuid = f"GPU-{properties.uuid}"
         twin = unmatched.pop(uuid, None)
-        address = _address(card.pci_domain_id, card.pci_bus_id, card.pci_device_id)
-        gpus.append(Gpu(index, twin.smi_index if twin else None, card.name, address, uuid))
+        address = _address(
+            properties.pci_domain_id, properties.pci_bus_id, properties.pci_device_id
+        )
+        gpus.append(Gpu(index, twin.smi_index if twin else None, properties.name, address, uuid))
     return gpus + list(unmatched.values())
 
 

@@ -1,4 +1,4 @@
-"""A group whose members are still meeting. The watchdog sees it, so a deadlock there shows too."""
+"""A group that still waits for members. The watchdog sees it, so a deadlock there shows too."""
 
 from collections.abc import Collection, Sequence
 
@@ -9,10 +9,10 @@ from roundel._engine.request import key_of
 FIRST_BARRIER = "start"
 
 
-class Opening:
+class FormingGroup:
     """It looks like an engine whose first barrier is pending. `waiters` are the blocked threads."""
 
-    rounds_played = 0
+    rounds_done = 0
 
     def __init__(self, number: int, ranks: Sequence[int], waiters: Collection[int]) -> None:
         self.number = number
@@ -27,4 +27,4 @@ class Opening:
         """The thread that opens it asks the watchdog for faults itself."""
 
 
-Watched = Engine | Opening
+Watched = Engine | FormingGroup

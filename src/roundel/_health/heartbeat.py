@@ -6,23 +6,23 @@ import signal
 from array import array
 
 from roundel import _memfd
-from roundel._control.plane import Mesh
+from roundel._control.plane import ControlPlane
 from roundel._kernels import native
 
 
-class Pulse:
+class Heartbeat:
     """Beats from a native thread, so that a call which holds the GIL is not taken for death.
 
     After `patience` seconds without a `tick`, the peers are also sent Python's stacks. Without
     the core, `tick` itself beats.
     """
 
-    def __init__(self, mesh: Mesh, interval: float, patience: float) -> None:
-        self._mesh = mesh
+    def __init__(self, control: ControlPlane, interval: float, patience: float) -> None:
+        self._control = control
         self._native = None
         if not native.missing:
             self._signal = signal.SIGRTMIN + 7
-            sockets = array("i", [s.fileno() for s in mesh.sockets.values()]).tobytes()
+            sockets = array("i", [s.fileno() for s in control.sockets.values()]).tobytes()
             beats = max(int(patience / interval), 2)
             self._native = native.core.Heartbeat(
                 sockets, int(interval * 1000), beats, self._signal, _stack_file(self._signal)
@@ -32,7 +32,7 @@ class Pulse:
         if self._native:
             self._native.tick()
         else:
-            self._mesh.send(None)
+            self._control.send(None)
 
     def stop(self) -> None:
         if self._native:

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Collection, Mapping
 
-from roundel._control.plane import Mesh, Message
+from roundel._control.plane import ControlPlane, Message
 from roundel._engine.engine import Activity
 from roundel._engine.fault import Fault
 from roundel._errors import name_ranks
@@ -23,11 +23,16 @@ class Stalls:
     """Runs on the watchdog's thread. Times are those of the watchdog's own clock."""
 
     def __init__(
-        self, rank: int, size: int, mesh: Mesh, settings: Settings, submitters: dict[int, int]
+        self,
+        rank: int,
+        size: int,
+        control: ControlPlane,
+        settings: Settings,
+        submitters: dict[int, int],
     ) -> None:
         self._rank = rank
         self._size = size
-        self._mesh = mesh
+        self._control = control
         self._settings = settings
         self._submitters = submitters
         self._reports: dict[int, Report] = {}
@@ -42,7 +47,7 @@ class Stalls:
         if "report" in message:
             self._file(peer, message["report"], now)
         elif "show_stacks" in message:
-            self._mesh.send({"stacks": stacks.stacks()}, [peer])
+            self._control.send({"stacks": stacks.stacks()}, [peer])
         elif "stacks" in message:
             self._stacks[peer] = message["stacks"]
         elif "held" in message:
@@ -72,7 +77,7 @@ class Stalls:
         report = self._report(engines, activities) if stuck else None
         if report != self._reports.get(self._rank):
             self._file(self._rank, report, now)
-            self._mesh.send({"report": report})
+            self._control.send({"report": report})
         if not report:
             self._warning = None
             return None
@@ -131,7 +136,7 @@ class Stalls:
         self._warned_at = now
         if self._rank == min(set(group["ranks"]) - set(late)):  # One warning, not one per rank.
             self._stacks.clear()
-            self._mesh.send({"show_stacks": True}, late[:_MOST_STACKS])
+            self._control.send({"show_stacks": True}, late[:_MOST_STACKS])
             self._warning = (f"{waited}. The job goes on waiting.\n", late[:_MOST_STACKS])
         return None
 

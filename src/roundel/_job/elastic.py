@@ -4,7 +4,7 @@ from roundel._errors import PeerLostError, StartupError
 from roundel._job.job import Job
 from roundel._log import log
 from roundel._rendezvous import membership
-from roundel._rendezvous.rendezvous import Meeting
+from roundel._rendezvous.rendezvous import Rendezvous
 from roundel._settings import Settings
 
 _MOST_FAILED_STARTS = 5
@@ -13,12 +13,12 @@ _MOST_FAILED_STARTS = 5
 def enter(settings: Settings) -> Job:
     """Join the next generation that manages to start."""
     if not (own := membership.claim(settings)):
-        return Job(Meeting(0, 1), settings)
+        return Job(Rendezvous(0, 1), settings)
     failures = 0
     while True:
-        meeting = own.next_generation()
+        rendezvous = own.next_generation()
         try:
-            job = Job(meeting, settings)
+            job = Job(rendezvous, settings)
         except (PeerLostError, StartupError) as error:
             # A peer that dies at the wrong moment looks like one that cannot be reached.
             failures += isinstance(error, StartupError)

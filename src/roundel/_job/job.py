@@ -10,21 +10,21 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from roundel._control.plane import Mesh, listen
+from roundel._control.plane import ControlPlane, listen
 from roundel._engine.cuda.connection import Group
-from roundel._engine.cuda.device import Home
-from roundel._engine.cuda.stream import Lane
+from roundel._engine.cuda.device import RankDevice
+from roundel._engine.cuda.stream import CommunicationStream
 from roundel._engine.engine import Engine
 from roundel._engine.executor import Executor
 from roundel._engine.fault import Fault
 from roundel._engine.request import Request, Spec
 from roundel._errors import PeerLostError, RoundelError
-from roundel._health.forming import FIRST_BARRIER, Opening
+from roundel._health.forming import FIRST_BARRIER, FormingGroup
 from roundel._health.watchdog import Watchdog
 from roundel._job.transports import assemble
 from roundel._kernels import native
-from roundel._rendezvous.ranks import Card, Roster, own_card
-from roundel._rendezvous.rendezvous import Meeting, swap
+from roundel._rendezvous.ranks import RankInfo, RankTable, own_info
+from roundel._rendezvous.rendezvous import Rendezvous, swap
 from roundel._settings import Settings
 
 _SHUT_DOWN = Fault("closed", "this rank has called shutdown().")
@@ -37,25 +37,25 @@ _jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
 
 
 class Job:
-    """Made by all ranks of `meeting` together. `world` is the engine of the group of all."""
+    """Made by all ranks of `rendezvous` together. `world` is the engine of the group of all."""
 
-    def __init__(self, meeting: Meeting, settings: Settings) -> None:
+    def __init__(self, rendezvous: Rendezvous, settings: Settings) -> None:
         native.choose_isa(settings.isa)
-        self.meeting = meeting
+        self.rendezvous = rendezvous
         self.settings = settings
-        self.rank, self.size = meeting.rank, meeting.size
+        self.rank, self.size = rendezvous.rank, rendezvous.size
         self.closed = False
         self._numbers = itertools.count()
-        self._mesh = Mesh()
+        self._control = ControlPlane()
         try:
-            self.roster = self._introduce()
+            self.rank_table = self._introduce()
         except BaseException:
-            self._mesh.close()
+            self._control.close()
             raise
-        position = self.roster.neighbours(self.rank).index(self.rank)
-        self.local_rank = position if meeting.slot is None else meeting.slot
-        self.home = Home(self.local_rank)
-        self.watchdog = Watchdog(meeting, self.roster, self._mesh, settings)
+        position = self.rank_table.neighbours(self.rank).index(self.rank)
+        self.local_rank = position if rendezvous.slot is None else rendezvous.slot
+        self.rank_device = RankDevice(self.local_rank)
+        self.watchdog = Watchdog(rendezvous, self.rank_table, self._control, settings)
         _jobs.add(self)
         try:
             world = self.open_group(range(self.size))
@@ -65,25 +65,31 @@ class Job:
             self.close(f"failed in init() with {type(error).__name__}")
             raise
 
-    def _introduce(self) -> Roster:
-        meeting, timeout = self.meeting, self.settings.start_timeout
-        if meeting.store is None or self.size == 1:
-            return Roster([own_card(meeting, self.settings, 0)])
-        workers = {} if meeting.worker else {rank: str(rank) for rank in range(self.size)}
+    def _introduce(self) -> RankTable:
+        rendezvous, timeout = self.rendezvous, self.settings.start_timeout
+        if rendezvous.store is None or self.size == 1:
+            return RankTable([own_info(rendezvous, self.settings, 0)])
+        workers = {} if rendezvous.worker else {rank: str(rank) for rank in range(self.size)}
 
         def check(absent: list[int]) -> None:
             for rank in absent:
-                if meeting.endings and rank in workers and meeting.endings.check([workers[rank]]):
-                    how = meeting.endings.get(workers[rank]).decode(errors="replace")
+                if (
+                    rendezvous.endings
+                    and rank in workers
+                    and rendezvous.endings.check([workers[rank]])
+                ):
+                    how = rendezvous.endings.get(workers[rank]).decode(errors="replace")
                     raise PeerLostError(f"init() cannot complete: rank {rank} {how} before it.")
 
-        with listen(meeting.address, self.size) as listener:
-            card = own_card(meeting, self.settings, listener.getsockname()[1])
-            cards = swap(meeting.store, "card", self.rank, range(self.size), card, timeout, check)
-            roster = Roster([Card(*card) for card in cards])
-            workers = {rank: card.worker for rank, card in enumerate(roster.cards)}
-            self._mesh.connect(self.rank, roster, listener, timeout, check)
-        return roster
+        with listen(rendezvous.address, self.size) as listener:
+            info = own_info(rendezvous, self.settings, listener.getsockname()[1])
+            infos = swap(
+                rendezvous.store, "info", self.rank, range(self.size), info, timeout, check
+            )
+            rank_table = RankTable([RankInfo(*info) for info in infos])
+            workers = {rank: info.worker for rank, info in enumerate(rank_table.infos)}
+            self._control.connect(self.rank, rank_table, listener, timeout, check)
+        return rank_table
 
     def open_group(
         self,
@@ -108,21 +114,25 @@ class Job:
                 raise fault.error("The forming of a group" if number else "init()")
 
         def stranded() -> bool:
-            return self.watchdog.fault_for(number, ranks, engine.rounds_played - 1) is not None
+            return self.watchdog.fault_for(number, ranks, engine.rounds_done - 1) is not None
 
         def fail(error: ConnectionError) -> None:
             engine.abort(self.watchdog.explain(engine, error))
 
         position = ranks.index(self.rank)
-        opening = Opening(number, ranks, [threading.get_ident()] if waiters is None else waiters)
-        self.watchdog.adopt(opening)
+        forming = FormingGroup(
+            number, ranks, [threading.get_ident()] if waiters is None else waiters
+        )
+        self.watchdog.adopt(forming)
         try:
-            host = assemble(self.meeting, self.roster, self.settings, number, ranks, check)
+            host = assemble(self.rendezvous, self.rank_table, self.settings, number, ranks, check)
         except BaseException:
-            self.watchdog.retire(opening)
+            self.watchdog.retire(forming)
             raise
-        lane = Lane(self.home, Group(ranks, position, self.roster, self.settings, stranded, fail))
-        executor = Executor(ranks, position, host, lane, self.settings.fusion_threshold)
+        comm_stream = CommunicationStream(
+            self.rank_device, Group(ranks, position, self.rank_table, self.settings, stranded, fail)
+        )
+        executor = Executor(ranks, position, host, comm_stream, self.settings.fusion_threshold)
         engine = Engine(number, ranks, position, executor, self.watchdog)
         self.watchdog.adopt(engine)
         # After this nobody needs the store, which may live in a rank that is about to exit.
@@ -134,14 +144,15 @@ class Job:
         for request in engine.announce_leaving():
             with contextlib.suppress(RoundelError):  # It is in the operation's handle.
                 engine.wait(request)
-        engine.executor.lane.drain()  # Once the group is gone, a peer's exit looks like a loss.
+        # Once the group is gone, a peer's exit looks like a loss.
+        engine.executor.comm_stream.drain()
         engine.close(Fault("closed", "its process set has been removed."))
         self.watchdog.retire(engine)
 
     def overlap_pays(self, engine: Engine) -> bool:
         """Shared memory is copied by the cores that compute, so it gains only from an idle one."""
         threads = torch.get_num_threads() + 1
-        return not engine.segment or not self.roster.crowded(self.rank, threads)
+        return not engine.segment or not self.rank_table.crowded(self.rank, threads)
 
     def _engines(self) -> list[Engine]:
         return [group for group in self.watchdog.engines.values() if isinstance(group, Engine)]
@@ -171,7 +182,7 @@ class Job:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Destructors would join the threads.
         if not self.closed:
             self.closed = True
-            self._mesh.close()  # Or peers would not notice the rank's death.
+            self._control.close()  # Or peers would not notice the rank's death.
             for engine in self._engines():
                 engine.disown(_FORKED)
 

@@ -16,7 +16,7 @@ from roundel._errors import MismatchError, by_rank
 from roundel._job import elastic
 from roundel._job.job import Job
 from roundel._rendezvous import bootstrap
-from roundel._rendezvous.rendezvous import Meeting
+from roundel._rendezvous.rendezvous import Rendezvous
 from roundel._settings import Settings
 
 _job: Job | None = None
@@ -34,22 +34,24 @@ def init(process_sets: Iterable[ProcessSet] = ()) -> None:
     Raises:
         StartupError: If a rank does not arrive in time, or cannot be reached.
     """
-    start(bootstrap.meet, process_sets)
+    start(bootstrap.find_ranks, process_sets)
 
 
-def start(meet: Callable[[Settings], Meeting], process_sets: Iterable[ProcessSet] = ()) -> None:
-    """`init`, with the ranks that `meet` finds."""
+def start(
+    find_ranks: Callable[[Settings], Rendezvous], process_sets: Iterable[ProcessSet] = ()
+) -> None:
+    """`init`, with the ranks that `find_ranks` finds."""
     global _job, _pid
     with _changing:
         if _job is not None:
             return
         settings = Settings.from_environment()
         _log.configure(settings)
-        _job = elastic.enter(settings) if settings.elastic else Job(meet(settings), settings)
+        _job = elastic.enter(settings) if settings.elastic else Job(find_ranks(settings), settings)
         _pid = os.getpid()
         _leave_at_exit(_pid)
         global_process_set.ranks = list(range(_job.size))
-        global_process_set.mpi_comm = _job.meeting.communicator
+        global_process_set.mpi_comm = _job.rendezvous.communicator
         global_process_set.process_set_id, global_process_set._engine = 0, _job.world
         _sets[0] = global_process_set
         for process_set in process_sets:
@@ -125,19 +127,19 @@ def local_rank() -> int:
 def local_size() -> int:
     """How many ranks this rank's host has."""
     job = current_job("local_size()")
-    return len(job.roster.neighbours(job.rank))
+    return len(job.rank_table.neighbours(job.rank))
 
 
 def cross_rank() -> int:
     """This rank's position among the ranks that have the same local rank."""
     job = current_job("cross_rank()")
-    return job.roster.counterparts(job.rank).index(job.rank)
+    return job.rank_table.counterparts(job.rank).index(job.rank)
 
 
 def cross_size() -> int:
     """How many hosts have a rank with this local rank."""
     job = current_job("cross_size()")
-    return len(job.roster.counterparts(job.rank))
+    return len(job.rank_table.counterparts(job.rank))
 
 
 def device() -> torch.device:
@@ -147,7 +149,7 @@ def device() -> torch.device:
     `torch.cuda.set_device`, else number `local_rank()` modulo those visible, which this call
     then makes current.
     """
-    return current_job("device()").home.device()
+    return current_job("device()").rank_device.device()
 
 
 def _same_everywhere(call: str, ranks: object) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from roundel._kernels.packers import fused_packer
-from roundel._kernels.packing import Bundle, Packer
+from roundel._kernels.packing import Packer, PaddedList
 
 # Memory of flags that nobody will read, by length. It is never freed, since a kernel may be yet
 # to write there.
@@ -48,7 +48,7 @@ class Flags:
             uniform = len(kinds) == 1 and all(map(Tensor.is_contiguous, tensors))
             if isinstance(packer, str) or not uniform:
                 packer = Packer()
-            packer.scan(Bundle(tensors), self.words)
+            packer.scan(PaddedList(tensors), self.words)
             self.written = torch.cuda.current_stream().record_event()
 
     def arrived(self, *, wait: bool = False) -> bool:

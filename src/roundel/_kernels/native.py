@@ -26,11 +26,11 @@ _NAMES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64"
 _NAMES += " float16 bfloat16 float32 float64 complex64 complex128"
 DTYPES = {getattr(torch, name): code for code, name in enumerate(_NAMES.split())}
 _OPS = {"sum": 0, "min": 1, "max": 2, "product": 3}
-_RECIPE = struct.Struct("iiiidd")
+_REDUCTION = struct.Struct("iiiidd")
 
 
-def recipe(how: Reduction, source: torch.dtype, target: torch.dtype) -> bytes:
-    return _RECIPE.pack(
+def reduction(how: Reduction, source: torch.dtype, target: torch.dtype) -> bytes:
+    return _REDUCTION.pack(
         DTYPES[source], DTYPES[target], _OPS[how.op], how.divisor, how.prescale, how.postscale
     )
 

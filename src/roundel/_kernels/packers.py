@@ -5,7 +5,7 @@ import importlib
 
 import torch
 
-from roundel._kernels.packing import ALIGNMENT, Bundle, Packer
+from roundel._kernels.packing import ALIGNMENT, Packer, PaddedList
 
 
 @functools.cache
@@ -15,7 +15,7 @@ def fused_packer(device: torch.device) -> Packer | str:
         packer: Packer = importlib.import_module("roundel._kernels.packing_triton").TritonPacker()
         # Triton may import and still lack a C compiler, or support for this GPU.
         trial = torch.zeros(2, ALIGNMENT, device=device, dtype=torch.float32)
-        packer.pack(Bundle([trial[0]]), 0, trial[1])
+        packer.pack(PaddedList([trial[0]]), 0, trial[1])
     except Exception as error:
         return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
     return packer

@@ -12,7 +12,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from roundel._kernels.reduce import fold_in_torch
+from roundel._kernels.reduce import reduce_in_torch
 from roundel._kernels.reduction import FLOAT_TYPES, Reduction
 
 ALIGNMENT = 16
@@ -38,11 +38,11 @@ class Layout:
 _layout = functools.lru_cache(maxsize=1024)(Layout)
 
 
-class Bundle:
+class PaddedList:
     """Contiguous tensors, and the place of each in a flat buffer. The gaps hold anything.
 
     With `raw`, the elements are bytes and the tensors may differ in dtype. With `stride`, the
-    tensors start that far apart. `layout` is that of an earlier bundle of tensors like these.
+    tensors start that far apart. `layout` is that of an earlier padded of tensors like these.
     """
 
     def __init__(
@@ -119,18 +119,18 @@ def _check(head: int, tensors: Sequence[Tensor], nonfinite: Tensor | None) -> No
 class Packer:
     """The plain PyTorch twin of `packing_triton.TritonPacker`, which falls back on it.
 
-    `nonfinite` is one int32, or a row with one for each of the bundle's tensors, on the device or
+    `nonfinite` is one int32, or a row with one for each of the padded's tensors, on the device or
     in pinned memory. A word becomes 1 if a value, as it is written, is infinite or NaN, and is left
     as it is otherwise.
     """
 
-    def scan(self, bundle: Bundle, nonfinite: Tensor) -> None:
+    def scan(self, padded: PaddedList, nonfinite: Tensor) -> None:
         """Only check. Here the tensors may have any strides, dtypes and devices."""
-        _check(0, bundle.tensors, nonfinite)
+        _check(0, padded.tensors, nonfinite)
 
     def pack(
         self,
-        source: Bundle,
+        source: PaddedList,
         start: int,
         flat: Tensor,
         how: Reduction = COPY,
@@ -142,24 +142,24 @@ class Packer:
             copy_all(places, pieces)
         else:
             for piece, place in zip(pieces, places, strict=True):
-                fold_in_torch(place, [piece], how)
+                reduce_in_torch(place, [piece], how)
         _check(head, places, nonfinite)
 
     def unpack(
         self,
-        target: Bundle,
+        target: PaddedList,
         start: int,
         flats: Sequence[Tensor],
         how: Reduction = COPY,
         weights: Sequence[float] = (),
         nonfinite: Tensor | None = None,
     ) -> None:
-        """Write the fold of `flats`, which are equally long, to `target` from `start` on."""
-        folded = flats[0]
-        if len(flats) > 1 or weights or how != COPY or folded.dtype != target.dtype:
-            folded = torch.empty_like(folded, dtype=target.dtype)
-            fold_in_torch(folded, flats, how, weights)
-        head, pieces, places = target.beside(start, folded)
+        """Write the reduction of `flats`, which are equally long, to `target` from `start` on."""
+        reduced = flats[0]
+        if len(flats) > 1 or weights or how != COPY or reduced.dtype != target.dtype:
+            reduced = torch.empty_like(reduced, dtype=target.dtype)
+            reduce_in_torch(reduced, flats, how, weights)
+        head, pieces, places = target.beside(start, reduced)
         copy_all(pieces, places)
         _check(head, places, nonfinite)
 

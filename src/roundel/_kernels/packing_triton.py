@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from roundel._kernels.packing import ALIGNMENT, COPY, Bundle, Layout, Packer, has_kernel
+from roundel._kernels.packing import ALIGNMENT, COPY, Layout, Packer, PaddedList, has_kernel
 from roundel._kernels.reduction import Reduction
 
 _BLOCK_BYTES = 8192  # Of the wider of the two dtypes.
@@ -67,21 +67,21 @@ def _factor(word, wide: tl.constexpr):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _move_block(  # type: ignore[no-untyped-def]
-    listed, shift, mask, recipe, flats, nonfinite,
+    listed, shift, mask, reduction, flats, nonfinite,
     packing: tl.constexpr, read: tl.constexpr, written: tl.constexpr, wide: tl.constexpr,
     op: tl.constexpr, block: tl.constexpr, whole: tl.constexpr,
 ):  # fmt: skip
     """`listed` is the block's address in its tensor; in a flat buffer it is `shift` bytes in."""
     index = tl.arange(0, block)
-    flat = tl.load(recipe + 2) + shift
+    flat = tl.load(reduction + 2) + shift
     total = tl.load(_pointers(listed if packing else flat, index, read, whole), mask)
     if wide != tl.uint8:
-        total = _cast(total, wide) * _factor(recipe + 3, wide)
+        total = _cast(total, wide) * _factor(reduction + 3, wide)
         if not packing:
             for k in range(1, flats):
-                address = tl.load(recipe + 2 + 2 * k) + shift
+                address = tl.load(reduction + 2 + 2 * k) + shift
                 x = tl.load(_pointers(address, index, read, whole), mask)
-                x = _cast(x, wide) * _factor(recipe + 3 + 2 * k, wide)
+                x = _cast(x, wide) * _factor(reduction + 3 + 2 * k, wide)
                 if op == "sum":
                     total += x
                 elif op == "product":
@@ -90,11 +90,11 @@ def _move_block(  # type: ignore[no-untyped-def]
                     total = tl.where((x < total) | (x != x), x, total)
                 else:
                     total = tl.where((x > total) | (x != x), x, total)
-        divisor = _factor(recipe, wide)
+        divisor = _factor(reduction, wide)
         if divisor != 1:
             # Triton's plain float32 division is approximate.
             total = total / divisor if wide == tl.float64 else tl.div_rn(total, divisor)
-        total = _cast(total * _factor(recipe + 1, wide), written)
+        total = _cast(total * _factor(reduction + 1, wide), written)
     tl.store(_pointers(flat if packing else listed, index, written, whole), total, mask)
     if nonfinite is not None:
         bad = _is_nonfinite(total)
@@ -131,14 +131,14 @@ def _scan(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=_VARYING)
 def _move(  # type: ignore[no-untyped-def]
-    table, recipe, addresses, nonfinite, spread, tensors, flats, first_block,
+    table, reduction, addresses, nonfinite, spread, tensors, flats, first_block,
     start: tl.int64, count: tl.int64, crooked,
     packing: tl.constexpr, read: tl.constexpr, written: tl.constexpr, wide: tl.constexpr,
     op: tl.constexpr, block: tl.constexpr,
 ):  # fmt: skip
     """`table` has three rows, with each tensor's first block, offset and length.
 
-    `recipe` has the divisor, the last factor, and then each flat buffer's address and factor.
+    `reduction` has the divisor, the last factor, and then each flat buffer's address and factor.
     The buffers hold `count` elements, from the offset `start` on. `spread` is 1 if `nonfinite` has
     a word for each tensor, and 0 if they share one.
     """
@@ -155,7 +155,7 @@ def _move(  # type: ignore[no-untyped-def]
     listed += at * listed_width
     if (place >= 0) & (end >= block) & (((listed | crooked) & 15) == 0):
         _move_block(
-            listed, place * flat_width, None, recipe, flats, nonfinite,
+            listed, place * flat_width, None, reduction, flats, nonfinite,
             packing, read, written, wide, op, block, True,
         )  # fmt: skip
     else:
@@ -164,7 +164,7 @@ def _move(  # type: ignore[no-untyped-def]
             index = done + tl.arange(0, _STEP)
             _move_block(
                 listed + done * listed_width, (place + done) * flat_width,
-                (index >= -place) & (index < end), recipe, flats, nonfinite,
+                (index >= -place) & (index < end), reduction, flats, nonfinite,
                 packing, read, written, wide, op, _STEP, False,
             )  # fmt: skip
 
@@ -179,7 +179,7 @@ def _upload(words: "array[int]", device: torch.device) -> Tensor:
 
 
 class _AddressBook:
-    """Rows on the device with the addresses of some bundles of `count` tensors.
+    """Rows on the device with the addresses of some lists of `count` tensors.
 
     Gradients come back to the same addresses only if nothing else disturbs the allocator, so a new
     row has to be cheap too: it overwrites the oldest, in the order of the stream.
@@ -217,7 +217,7 @@ def _table(
 
 
 @functools.lru_cache(maxsize=1024)
-def _recipe(
+def _reduction_table(
     addresses: tuple[int, ...],
     how: Reduction,
     weights: tuple[float, ...],
@@ -265,7 +265,7 @@ def _prepare(
     end = min(firsts[tail] - (offsets[tail] - start - count) // block, firsts[tail + 1])
     if end <= first:
         return lambda addresses, nonfinite: None
-    tables = table, _recipe(flats, how, weights, device, stream)
+    tables = table, _reduction_table(flats, how, weights, device, stream)
     crooked = int(bool(start % ALIGNMENT) or any(address % 16 for address in flats))
     read, written = (layout.dtype, dtype) if packing else (dtype, layout.dtype)
     wide = tl.float64 if torch.float64 in (read, written) else tl.float32
@@ -288,7 +288,7 @@ def _prepare(
 
 def _move_all(
     packing: bool,
-    bundle: Bundle,
+    padded: PaddedList,
     start: int,
     flats: Sequence[Tensor],
     how: Reduction,
@@ -300,32 +300,32 @@ def _move_all(
         dtype, device = flat.dtype, flat.device
         nonfinite = None if dtype == torch.uint8 else nonfinite
         _prepare(
-            packing, bundle.layout, start,
+            packing, padded.layout, start,
             tuple(map(Tensor.data_ptr, flats)), count, dtype, how, tuple(weights),
             None if nonfinite is None else nonfinite.dim(), device, _current_stream(device.index),
-        )(bundle.addresses(), nonfinite)  # fmt: skip
+        )(padded.addresses(), nonfinite)  # fmt: skip
 
 
 class TritonPacker(Packer):
     """The tensors' device must be current."""
 
-    def scan(self, bundle: Bundle, nonfinite: Tensor) -> None:
-        dtype, device = bundle.dtype, bundle.tensors[0].device
+    def scan(self, padded: PaddedList, nonfinite: Tensor) -> None:
+        dtype, device = padded.dtype, padded.tensors[0].device
         if not has_kernel(dtype, dtype, copying=False):
-            return super().scan(bundle, nonfinite)
+            return super().scan(padded, nonfinite)
         block, stream = _BLOCK_BYTES // dtype.itemsize, _current_stream(device.index)
-        table, firsts, _ = _table(bundle.layout, block, device, stream)
+        table, firsts, _ = _table(padded.layout, block, device, stream)
         if firsts[-1]:
             # Not from the book, since any thread may scan, and its rows would stay for good among
             # the caller's gradients.
-            addresses = _upload(array("q", bundle.addresses()), device)
-            numbers = nonfinite.dim(), len(bundle.tensors), _TYPES[dtype], block
+            addresses = _upload(array("q", padded.addresses()), device)
+            numbers = nonfinite.dim(), len(padded.tensors), _TYPES[dtype], block
             arguments = table, addresses, nonfinite, *numbers
             _launcher(_scan, (device, dtype), firsts[-1], *arguments)(*arguments, stream=stream)
 
     def pack(
         self,
-        source: Bundle,
+        source: PaddedList,
         start: int,
         flat: Tensor,
         how: Reduction = COPY,
@@ -338,7 +338,7 @@ class TritonPacker(Packer):
 
     def unpack(
         self,
-        target: Bundle,
+        target: PaddedList,
         start: int,
         flats: Sequence[Tensor],
         how: Reduction = COPY,

@@ -1,4 +1,4 @@
-"""Fold equally long buffers into one, in order, with scaling and casts in the same pass."""
+"""Reduce equally long buffers into one, in order, with scaling and casts in the same pass."""
 
 import functools
 from array import array
@@ -11,7 +11,7 @@ from roundel._kernels import native
 from roundel._kernels.reduction import Reduction
 
 
-def fold(
+def reduce_into(
     target: Tensor, sources: Sequence[Tensor], how: Reduction, weights: Sequence[float] = ()
 ) -> None:
     """Write the reduction of contiguous `sources` to `target`, which may be one of them.
@@ -19,10 +19,10 @@ def fold(
     Floating sources may have `weights`, and a floating target may have another dtype.
     """
     if native.missing or not target.is_cpu:
-        fold_in_torch(target, sources, how, weights)
+        reduce_in_torch(target, sources, how, weights)
     else:
         native.core.reduce(
-            native.recipe(how, sources[0].dtype, target.dtype),
+            native.reduction(how, sources[0].dtype, target.dtype),
             native.words([source.data_ptr() for source in sources]),
             array("d", weights).tobytes(),
             target.data_ptr(),
@@ -38,7 +38,7 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def fold_in_torch(
+def reduce_in_torch(
     target: Tensor, sources: Sequence[Tensor], how: Reduction, weights: Sequence[float] = ()
 ) -> None:
     """The twin of the native kernel, on any device."""
@@ -46,7 +46,7 @@ def fold_in_torch(
         target.copy_(functools.reduce(_COMBINE[how.op], sources))
     elif target.is_complex() and how.op == "sum":
         real = [torch.view_as_real(source) for source in sources]
-        fold_in_torch(torch.view_as_real(target), real, how, weights)
+        reduce_in_torch(torch.view_as_real(target), real, how, weights)
     elif target.is_floating_point() or target.is_complex():
         wide = torch.promote_types(sources[0].dtype, target.dtype)
         wide = torch.promote_types(wide, torch.float32)
@@ -55,7 +55,7 @@ def fold_in_torch(
         total = functools.reduce(_COMBINE[how.op], terms)
         target.copy_(_times(total if how.divisor == 1 else total / how.divisor, how.postscale))
     else:
-        target.copy_(_fold_integers([_cut(x, how.prescale, x.dtype) for x in sources], how))
+        target.copy_(_reduce_integers([_cut(x, how.prescale, x.dtype) for x in sources], how))
 
 
 def _times(x: Tensor, factor: float) -> Tensor:
@@ -73,7 +73,7 @@ def _cut(x: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
     return inside.masked_fill(too_large, -1 if dtype == torch.uint64 else limits.max).to(dtype)
 
 
-def _fold_integers(sources: Sequence[Tensor], how: Reduction) -> Tensor:
+def _reduce_integers(sources: Sequence[Tensor], how: Reduction) -> Tensor:
     # PyTorch has little arithmetic for wide unsigned types, so all of it is done on int64 bits.
     dtype = sources[0].dtype
     unsigned = dtype == torch.uint64

@@ -12,19 +12,21 @@ from roundel._launch import signed, task
 from roundel._launch.elastic import driver
 from roundel._launch.options import LaunchError, Options
 from roundel._launch.supervisor import supervise
-from roundel._launch.workers import Crew
+from roundel._launch.workers import WorkerPool
 
 T = TypeVar("T")
 
 
-def _run(crew: Crew, command: Sequence[str], prepare: Callable[[], Mapping[str, str]]) -> list[int]:
-    return (driver.drive if crew.options.elasticity else supervise)(crew, command, prepare)
+def _run(
+    pool: WorkerPool, command: Sequence[str], prepare: Callable[[], Mapping[str, str]]
+) -> list[int]:
+    return (driver.drive if pool.options.elasticity else supervise)(pool, command, prepare)
 
 
 def run_command(command: Sequence[str], options: Options) -> None:
     """Run `command` on every rank. A failure is a `LaunchError` that tells the first cause."""
-    with Crew(options) as crew:
-        _run(crew, command, dict)
+    with WorkerPool(options) as pool:
+        _run(pool, command, dict)
 
 
 def run_function(
@@ -48,18 +50,18 @@ def run_function(
     path = [os.path.abspath(folder) for folder in sys.path]
 
     def publish() -> dict[str, str]:
-        signed.put(crew.store, task.TASK_KEY, signed.dumps((path, call)), crew.secret)
-        return {task.STORE_VARIABLE: json.dumps([crew.address, crew.port])}
+        signed.put(pool.store, task.TASK_KEY, signed.dumps((path, call)), pool.secret)
+        return {task.STORE_VARIABLE: json.dumps([pool.address, pool.port])}
 
     command = [executable or sys.executable, "-c", f"import {task.__name__} as t; t.main()"]
     try:
-        with Crew(options) as crew:
-            keys = [task.result_key(worker) for worker in _run(crew, command, publish)]
-            if absent := [rank for rank, key in enumerate(keys) if not crew.store.check([key])]:
+        with WorkerPool(options) as pool:
+            keys = [task.result_key(worker) for worker in _run(pool, command, publish)]
+            if absent := [rank for rank, key in enumerate(keys) if not pool.store.check([key])]:
                 raise LaunchError(
                     f"The function did not return on {name_ranks(absent)}: it exited."
                 )
-            return [signed.get(crew.store, key, crew.secret) for key in keys]
+            return [signed.get(pool.store, key, pool.secret) for key in keys]
     except LaunchError as error:
         if error.interrupted_by in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.raise_signal(error.interrupted_by)  # It was meant for the caller too.

@@ -11,7 +11,7 @@ from roundel._errors import name_ranks
 from roundel._launch import hosts, mpirun
 from roundel._launch.options import LaunchError, as_variables
 from roundel._launch.output import ALL
-from roundel._launch.workers import Crew, Exited, HostLost, Interrupted, interruption
+from roundel._launch.workers import Exited, HostLost, Interrupted, WorkerPool, interruption
 
 _GRACE = 3.0  # Peers of a failed rank raise within 2 s, and may have something to save.
 _TRACEBACK = "Traceback (most recent call last):"
@@ -21,7 +21,7 @@ _MPIRUN = "mpirun"
 
 
 def supervise(
-    crew: Crew, command: Sequence[str], prepare: Callable[[], Mapping[str, str]] = dict
+    pool: WorkerPool, command: Sequence[str], prepare: Callable[[], Mapping[str, str]] = dict
 ) -> list[int]:
     """Run `command` on every rank to its end, and return the workers' numbers by rank.
 
@@ -30,43 +30,46 @@ def supervise(
     Raises:
         LaunchError: With the first cause, if the job cannot start or a rank fails.
     """
-    options = crew.options
+    options = pool.options
     places = hosts.place(options.hosts, options.ranks)
     counts = Counter(place.hostname for place in places)
-    if crew.settings.controller == "mpi":
-        crew.connect(["localhost"])
-        crew.open_store(towards=counts)
-        _start_mpirun(crew, command, counts, prepare())
+    if pool.settings.controller == "mpi":
+        pool.connect(["localhost"])
+        pool.open_store(towards=counts)
+        _start_mpirun(pool, command, counts, prepare())
     else:
-        crew.connect(counts)
-        crew.open_store()
-        _start_ranks(crew, command, places, prepare())
-    if failures := _watch(crew):
+        pool.connect(counts)
+        pool.open_store()
+        _start_ranks(pool, command, places, prepare())
+    if failures := _watch(pool):
         raise explain(failures, name_hosts=len(counts) > 1)
     return [place.rank for place in places]
 
 
 def _start_ranks(
-    crew: Crew, command: Sequence[str], places: Sequence[hosts.Place], common: Mapping[str, str]
+    pool: WorkerPool,
+    command: Sequence[str],
+    places: Sequence[hosts.Place],
+    common: Mapping[str, str],
 ) -> None:
     counts = Counter(place.hostname for place in places)
-    threads = {host: crew.threads_each(host, counts) for host in counts}
+    threads = {host: pool.threads_each(host, counts) for host in counts}
     indices = {host: index for index, host in enumerate(counts)}
-    rendezvous = {"gloo_rendezvous_addr": crew.address, "gloo_rendezvous_port": crew.port}
+    rendezvous = {"gloo_rendezvous_addr": pool.address, "gloo_rendezvous_port": pool.port}
     for place in places:
         variables = {**common, **as_variables(rendezvous | place._asdict())}
-        if crew.options.torch_variables:
+        if pool.options.torch_variables:
             variables |= {
                 "RANK": str(place.rank),
                 "WORLD_SIZE": str(place.size),
                 "LOCAL_RANK": str(place.local_rank),
                 "LOCAL_WORLD_SIZE": str(place.local_size),
                 "GROUP_RANK": str(indices[place.hostname]),
-                "MASTER_ADDR": crew.address,
-                "MASTER_PORT": str(crew.port),
+                "MASTER_ADDR": pool.address,
+                "MASTER_PORT": str(pool.port),
                 "TORCHELASTIC_USE_AGENT_STORE": "True",  # Rank 0 is not to serve a store there.
             }
-        crew.spawn(
+        pool.spawn(
             str(place.rank),
             place.hostname,
             command,
@@ -79,29 +82,29 @@ def _start_ranks(
 
 
 def _start_mpirun(
-    crew: Crew, command: Sequence[str], counts: Mapping[str, int], common: Mapping[str, str]
+    pool: WorkerPool, command: Sequence[str], counts: Mapping[str, int], common: Mapping[str, str]
 ) -> None:
-    exported = [*crew.carried_names(), *common]
-    words, variables = mpirun.command(crew.options, counts, exported, crew.settings.gloo_iface)
-    crew.note(shlex.join(words))
-    threads = crew.threads_each("localhost", {"localhost": max(counts.values())})
+    exported = [*pool.carried_names(), *common]
+    words, variables = mpirun.command(pool.options, counts, exported, pool.settings.gloo_iface)
+    pool.note(shlex.join(words))
+    threads = pool.threads_each("localhost", {"localhost": max(counts.values())})
     variables |= common
-    crew.spawn(
+    pool.spawn(
         _MPIRUN, "localhost", [*words, *command], variables, threads=threads, label=ALL, stdin=True
     )
 
 
-def _watch(crew: Crew) -> list[Exited | HostLost]:
+def _watch(pool: WorkerPool) -> list[Exited | HostLost]:
     """Wait until no worker runs, and return the failures that the launcher did not cause."""
     failures: list[Exited | HostLost] = []
     deadline = None
-    while crew.running:
-        news = crew.next(deadline and deadline - time.monotonic())
+    while pool.running:
+        news = pool.next(deadline and deadline - time.monotonic())
         if news is None:
-            crew.stop(signal.SIGTERM)
+            pool.stop(signal.SIGTERM)
             break
         if isinstance(news, Interrupted):
-            crew.stop(signal.SIGINT if news.signal == signal.SIGINT else signal.SIGTERM)
+            pool.stop(signal.SIGINT if news.signal == signal.SIGINT else signal.SIGTERM)
             if not failures:
                 raise interruption(news.signal)
             break

@@ -1,6 +1,6 @@
 """The workers of one job, with their hosts, their store and their output.
 
-A crew has no policy, and does not know ranks: hosts and workers may come and go at any time, and
+A pool has no policy, and does not know ranks: hosts and workers may come and go at any time, and
 whoever drives it decides what an ending means.
 """
 
@@ -68,7 +68,7 @@ class Interrupted:
 News = Exited | HostReady | HostLost | Interrupted
 
 
-class Crew:
+class WorkerPool:
     """Use it in a `with` block, from one thread. Nothing that it started outlives the block.
 
     Call `connect`, then `open_store`, then `spawn` and `next` for as long as the job lasts.

@@ -16,13 +16,13 @@ import torch.distributed as dist
 from roundel._errors import StartupError
 from roundel._rendezvous import addresses, launchers, over_mpi, stores
 from roundel._rendezvous.launchers import Launch
-from roundel._rendezvous.locator import Beacon
-from roundel._rendezvous.rendezvous import Meeting, swap
+from roundel._rendezvous.locator import StoreLocator
+from roundel._rendezvous.rendezvous import Rendezvous, swap
 from roundel._settings import Settings
 
 
 @dataclass(frozen=True)
-class _Venue:
+class _Site:
     """Where some ranks meet at each of their `init()` calls."""
 
     store: dist.Store
@@ -32,16 +32,16 @@ class _Venue:
 
 
 # Kept until the process ends, since a rank that serves a store may shut down before its peers.
-_venues: dict[object, _Venue] = {}
+_sites: dict[object, _Site] = {}
 
 
-def meet(settings: Settings) -> Meeting:
+def find_ranks(settings: Settings) -> Rendezvous:
     """All the ranks that the launcher started, or this one alone if there is no launcher."""
     launch = launchers.claim(settings)
-    return _meet(settings, launch, range(launch.size)) if launch else Meeting(0, 1)
+    return _find(settings, launch, range(launch.size)) if launch else Rendezvous(0, 1)
 
 
-def meet_among(settings: Settings, comm_or_ranks: Any) -> Meeting:
+def find_ranks_among(settings: Settings, comm_or_ranks: Any) -> Rendezvous:
     """The ranks of an mpi4py communicator, or some of the launcher's, numbered in that order.
 
     Only they call this. Other ranks may form jobs of their own meanwhile, or none.
@@ -51,7 +51,7 @@ def meet_among(settings: Settings, comm_or_ranks: Any) -> Meeting:
     """
     launch = launchers.claim(settings)
     if hasattr(comm_or_ranks, "Get_rank"):
-        return _meet_through(settings, comm_or_ranks)
+        return _find_through(settings, comm_or_ranks)
     members = [operator.index(rank) for rank in comm_or_ranks]
     rank, size = (launch.rank, launch.size) if launch else (0, 1)
     if len(set(members)) < len(members) or not all(0 <= member < size for member in members):
@@ -61,65 +61,63 @@ def meet_among(settings: Settings, comm_or_ranks: Any) -> Meeting:
             f"init: rank {rank} is not among the ranks {members}. Only those may pass this list; "
             "give the others a list of their own, or have them skip init()."
         )
-    return _meet(settings, launch, members) if launch else Meeting(0, 1)
+    return _find(settings, launch, members) if launch else Rendezvous(0, 1)
 
 
-def _meet(settings: Settings, launch: Launch, members: Sequence[int]) -> Meeting:
+def _find(settings: Settings, launch: Launch, members: Sequence[int]) -> Rendezvous:
     if len(members) == 1:
-        return Meeting(0, 1)
+        return Rendezvous(0, 1)
     position = members.index(launch.rank)
     name = hashlib.sha256(repr(list(members)).encode()).hexdigest()[:16]
     try:
         if launch.launcher == "roundel" and settings.controller != "mpi":
-            venue = _launchers_venue(
-                launch, settings.gloo_iface, settings.start_timeout, os.getpid()
-            )
-        elif (key := (launch, name, settings.controller, settings.gloo_iface)) in _venues:
-            venue = _venues[key]
+            site = _launchers_site(launch, settings.gloo_iface, settings.start_timeout, os.getpid())
+        elif (key := (launch, name, settings.controller, settings.gloo_iface)) in _sites:
+            site = _sites[key]
         else:
-            venue = _venues[key] = _open(settings, launch, members, name)
+            site = _sites[key] = _open(settings, launch, members, name)
         # Counted in the store, since a rank may be one process after another: `a.py && b.py`.
-        number = venue.store.add(f"{name}/inits/{position}", 1)
+        number = site.store.add(f"{name}/inits/{position}", 1)
     except dist.DistError as error:
         raise StartupError(f"The rendezvous store was lost: {str(error).splitlines()[0]}") from None
-    return Meeting(
+    return Rendezvous(
         position,
         len(members),
-        dist.PrefixStore(f"{name}/{number}", venue.store),
-        venue.address,
-        venue.endings,
+        dist.PrefixStore(f"{name}/{number}", site.store),
+        site.address,
+        site.endings,
         worker=None if list(members) == list(range(len(members))) else str(launch.rank),
-        communicator=venue.communicator,
+        communicator=site.communicator,
     )
 
 
-def _meet_through(settings: Settings, comm: Any) -> Meeting:
+def _find_through(settings: Settings, comm: Any) -> Rendezvous:
     if not comm:
         raise ValueError("init: this rank was given MPI.COMM_NULL. Have it skip init().")
     if comm.size == 1:
-        return Meeting(0, 1)
+        return Rendezvous(0, 1)
     if settings.controller == "mpi":
         over_mpi.require_threads()
     store, address = over_mpi.share_store(comm, settings)
     address = _own_address(settings, store, address, comm.rank, range(comm.size))
-    _venues["communicator"] = _Venue(store, address)
+    _sites["communicator"] = _Site(store, address)
     carrier = comm if settings.controller == "mpi" else None
-    return Meeting(comm.rank, comm.size, store, address, communicator=carrier)
+    return Rendezvous(comm.rank, comm.size, store, address, communicator=carrier)
 
 
 @functools.lru_cache(maxsize=1)
-def _launchers_venue(launch: Launch, interface: str | None, timeout: float, pid: int) -> _Venue:
+def _launchers_site(launch: Launch, interface: str | None, timeout: float, pid: int) -> _Site:
     assert launch.store
     host, port = launch.store
     store = stores.connect(host, port, timeout, "the launcher")
-    return _Venue(
+    return _Site(
         dist.PrefixStore("roundel", store),
         addresses.choose([] if addresses.names_loopback(host) else [host], interface),
         endings=dist.PrefixStore("roundel/ended", store),
     )
 
 
-def _open(settings: Settings, launch: Launch, members: Sequence[int], name: str) -> _Venue:
+def _open(settings: Settings, launch: Launch, members: Sequence[int], name: str) -> _Site:
     carrier = None
     if settings.controller == "mpi":
         carrier = over_mpi.communicator(launch, members, "Sending data over MPI")
@@ -131,12 +129,12 @@ def _open(settings: Settings, launch: Launch, members: Sequence[int], name: str)
         shared = dist.PrefixStore(f"roundel/{name}", shared)
         store = _unused_part(shared, launch.rank, members, settings.start_timeout)
     elif launch.one_host or launch.hosts:
-        beacon = Beacon(launch, members, settings)
-        store, host = beacon.lead() if launch.rank == members[0] else beacon.follow()
+        locator = StoreLocator(launch, members, settings)
+        store, host = locator.lead() if launch.rank == members[0] else locator.follow()
     else:
         comm = over_mpi.communicator(launch, members, "A job that mpirun spreads over hosts")
         store, host = over_mpi.share_store(comm, settings)
-    return _Venue(store, _own_address(settings, store, host, launch.rank, members), carrier)
+    return _Site(store, _own_address(settings, store, host, launch.rank, members), carrier)
 
 
 def _unused_part(
@@ -175,16 +173,16 @@ def _own_address(
     On that host itself the name may resolve to loopback, and then the peers' addresses guide.
     """
     here = addresses.machine()
-    card = here, addresses.outward_route([host])
-    cards = swap(store, "route", rank, members, card, settings.start_timeout, lambda _: None)
-    far = [route for machine, route in cards if machine != here]
+    info = here, addresses.outward_route([host])
+    infos = swap(store, "route", rank, members, info, settings.start_timeout, lambda _: None)
+    far = [route for machine, route in infos if machine != here]
     return addresses.choose([host, *filter(None, far)] if far else [], settings.gloo_iface)
 
 
 def _after_fork() -> None:
-    for venue in _venues.values():  # Destroying a store's server would join a thread that is gone.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(venue))
-    _venues.clear()
+    for site in _sites.values():  # Destroying a store's server would join a thread that is gone.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(site))
+    _sites.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

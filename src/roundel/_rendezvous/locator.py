@@ -1,9 +1,9 @@
 """How ranks find the store when their launcher serves none, and one of them must.
 
-The leader serves it on a free port, and tells each other rank where through a beacon, which goes
-out when all have asked. The beacon's place follows from the job's id: an abstract Unix socket on
-one host, and otherwise the first free of a few ports. It speaks first, so nothing is ever sent to
-a stranger who holds one of those.
+The leader serves it on a free port, and tells each other rank where through a locator: a socket
+that closes when all have asked. The locator's address follows from the job's id. It is an abstract
+Unix socket on one host, and otherwise the first free of a few ports. The locator speaks first, so
+nothing is ever sent to a stranger who holds one of those.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ _TRIES = 4
 _NUMBER = struct.Struct("<I")
 
 
-class Beacon:
+class StoreLocator:
     def __init__(self, launch: Launch, members: Sequence[int], settings: Settings) -> None:
         self._launch = launch
         self._members = members

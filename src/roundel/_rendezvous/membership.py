@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from roundel._errors import StartupError
 from roundel._rendezvous import addresses, launchers, stores
-from roundel._rendezvous.rendezvous import Meeting
+from roundel._rendezvous.rendezvous import Rendezvous
 from roundel._settings import Settings
 
 PREFIX = "roundel/elastic"
@@ -65,7 +65,7 @@ class Membership:
         self._calls = self._generation = 0
         self.silent: list[int] = []
 
-    def next_generation(self) -> Meeting:
+    def next_generation(self) -> Rendezvous:
         """Wait until the launcher gives this worker a place."""
         self._calls += 1
         call = Call(holds_state=self.holds_state, silent=self.silent)
@@ -80,7 +80,7 @@ class Membership:
             raise SystemExit(0)
         self._generation, self.silent = place["generation"], []
         self.holds_state |= self._generation == 1
-        return Meeting(
+        return Rendezvous(
             place["rank"],
             place["size"],
             dist.PrefixStore(str(self._generation), self._store),

@@ -1,4 +1,4 @@
-"""Meeting through mpi4py, which is imported only when there is no other way or it is asked for."""
+"""Rendezvous through mpi4py, which is imported only if asked for or if nothing else serves."""
 
 import atexit
 import functools
@@ -74,11 +74,11 @@ def require_threads() -> None:
 def share_store(comm: Any, settings: Settings) -> tuple[dist.Store, str]:
     """A new store that the first rank of `comm` serves, and its address."""
     own = addresses.own_addresses()
-    cards = comm.gather((addresses.machine(), socket.gethostname(), own))
+    infos = comm.gather((addresses.machine(), socket.gethostname(), own))
     store = answer = None
     if comm.rank == 0:
         # An address that both hosts have, such as Docker's 172.17.0.1, leads nowhere.
-        _, name, theirs = next((c for c in cards if c[0] != cards[0][0]), ("", "", []))
+        _, name, theirs = next((c for c in infos if c[0] != infos[0][0]), ("", "", []))
         others = [name, *(a for a in theirs if a not in own)] if name else []
         try:
             address = addresses.choose(others, settings.gloo_iface)

@@ -1,4 +1,4 @@
-"""Who is in the job: the card that each rank shows at the rendezvous, and what follows."""
+"""Who is in the job: what each rank says of itself at the rendezvous, and what follows."""
 
 import math
 import os
@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from roundel._errors import StartupError, by_rank
 from roundel._kernels import native
-from roundel._rendezvous.rendezvous import Meeting
+from roundel._rendezvous.rendezvous import Rendezvous
 from roundel._settings import Settings
 from roundel._version import __version__
 
 
-class Card(NamedTuple):
+class RankInfo(NamedTuple):
     host: str
     pid: int
     worker: str
@@ -28,13 +28,13 @@ class Card(NamedTuple):
     shared: dict[str, object]
 
 
-def own_card(meeting: Meeting, settings: Settings, port: int) -> Card:
+def own_info(rendezvous: Rendezvous, settings: Settings, port: int) -> RankInfo:
     affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
-    return Card(
+    return RankInfo(
         host=settings.hostname or socket.gethostname(),
         pid=os.getpid(),
-        worker=meeting.worker or str(meeting.rank),
-        address=meeting.address,
+        worker=rendezvous.worker or str(rendezvous.rank),
+        address=rendezvous.address,
         port=port,
         token=secrets.token_hex(16),
         cores=sorted(affinity(0)),
@@ -54,22 +54,22 @@ def cpu_quota() -> float | None:
         return None
 
 
-class Roster:
-    def __init__(self, cards: Sequence[Card]) -> None:
-        self.cards = cards
-        for name in cards[0].shared:
-            values = {rank: card.shared.get(name) for rank, card in enumerate(cards)}
+class RankTable:
+    def __init__(self, infos: Sequence[RankInfo]) -> None:
+        self.infos = infos
+        for name in infos[0].shared:
+            values = {rank: info.shared.get(name) for rank, info in enumerate(infos)}
             if len(set(values.values())) > 1:
                 raise StartupError(
                     f"{name} differs across ranks.\n{by_rank(values)}\nMake it the same on all."
                 )
-        self.hosts = self.by_host(range(len(cards)))
+        self.hosts = self.by_host(range(len(infos)))
 
     def by_host(self, ranks: Sequence[int]) -> list[list[int]]:
         """The positions in `ranks` that lie on each host, in order of first appearance."""
         hosts: dict[str, list[int]] = {}
         for position, rank in enumerate(ranks):
-            hosts.setdefault(self.cards[rank].host, []).append(position)
+            hosts.setdefault(self.infos[rank].host, []).append(position)
         return list(hosts.values())
 
     def neighbours(self, rank: int) -> list[int]:
@@ -83,6 +83,6 @@ class Roster:
 
     def crowded(self, rank: int, threads: int = 1) -> bool:
         """Whether the ranks of this rank's host, with `threads` each, outnumber their cores."""
-        near = [self.cards[peer] for peer in self.neighbours(rank)]
-        cores = len({core for card in near for core in card.cores})
-        return len(near) * threads > min(cores, self.cards[rank].quota or math.inf)
+        near = [self.infos[peer] for peer in self.neighbours(rank)]
+        cores = len({core for info in near for core in info.cores})
+        return len(near) * threads > min(cores, self.infos[rank].quota or math.inf)

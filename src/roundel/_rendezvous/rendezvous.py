@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     rank: int
     size: int
     store: dist.Store | None = None  # Empty, and this job's alone. None for a rank on its own.

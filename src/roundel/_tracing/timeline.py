@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
-from roundel._control.plane import Mesh, Message
+from roundel._control.plane import ControlPlane, Message
 from roundel._log import log
 from roundel._tracing.tracefile import Event, TraceFile
 from roundel._tracing.tracer import Tracer
@@ -27,18 +27,18 @@ class Timeline:
     def __init__(
         self,
         rank: int,
-        mesh: Mesh,
+        control: ControlPlane,
         tracer: Tracer,
         near: bool,
         gone: Callable[[], Collection[int]],
-        rounds_played: Callable[[], dict[int, int]],
+        rounds_done: Callable[[], dict[int, int]],
     ) -> None:
         self._rank = rank
-        self._mesh = mesh
+        self._control = control
         self._tracer = tracer
         self._near = near
         self._gone = gone
-        self._rounds_played = rounds_played
+        self._rounds_done = rounds_done
         self._file: TraceFile | None = None
         self._lock = threading.RLock()
         self._finished: set[int] = set()
@@ -50,7 +50,7 @@ class Timeline:
             self.stop()
             with self._lock:
                 self._file = TraceFile(path, resume=resume)
-            self._mesh.send({"timeline": "start", "mark_cycles": mark_cycles})
+            self._control.send({"timeline": "start", "mark_cycles": mark_cycles})
         self._tracer.record(True, mark_cycles)
         self._ask_the_time()
 
@@ -61,8 +61,8 @@ class Timeline:
         if not self._file:
             return
         self._finished = set()
-        self._mesh.send({"timeline": "stop", "after": list(self._tracer.last_rounds.items())})
-        peers = self._mesh.sockets.keys()
+        self._control.send({"timeline": "stop", "after": list(self._tracer.last_rounds.items())})
+        peers = self._control.sockets.keys()
         _wait(lambda: not peers - self._finished - set(self._gone()), _LAST_WORDS)
         with self._lock:
             if self._file:
@@ -76,13 +76,15 @@ class Timeline:
                 return self._write(events, 0.0)
             for at in range(0, len(events), _EVENTS_PER_MESSAGE):
                 part = events[at : at + _EVENTS_PER_MESSAGE]
-                self._mesh.send({"timeline": "events", "events": part, "shift": self._shift}, [0])
+                self._control.send(
+                    {"timeline": "events", "events": part, "shift": self._shift}, [0]
+                )
         if self._tracer.recording:
             self._ask_the_time()
 
     def _ask_the_time(self) -> None:
         if not self._near:
-            self._mesh.send({"timeline": "time?", "asked": time.time()}, [0])
+            self._control.send({"timeline": "time?", "asked": time.time()}, [0])
 
     def _write(self, events: list[Event], shift: float) -> None:
         with self._lock:
@@ -93,7 +95,7 @@ class Timeline:
                 log.warning("The timeline stops here: %s", error)
                 self._file = None
                 self._tracer.record(False)
-                self._mesh.send({"timeline": "stop"})
+                self._control.send({"timeline": "stop"})
 
     def hear(self, peer: int, message: Message) -> None:
         match message["timeline"]:
@@ -102,16 +104,16 @@ class Timeline:
                 self._ask_the_time()
             case "stop":  # This rank may still be in the round that rank 0 ended on.
                 last = dict(message.get("after", ())) if self._tracer.recording else {}
-                played = self._rounds_played
-                _wait(lambda: all(n > last.get(g, -1) for g, n in played().items()), _LAST_ROUND)
+                done = self._rounds_done
+                _wait(lambda: all(n > last.get(g, -1) for g, n in done().items()), _LAST_ROUND)
                 self.stop()
-                self._mesh.send({"timeline": "finished"}, [0])
+                self._control.send({"timeline": "finished"}, [0])
             case "finished":
                 self._finished.add(peer)
             case "events":
                 self._write(message["events"], message["shift"])
             case "time?":
-                self._mesh.send(message | {"timeline": "time", "now": time.time()}, [peer])
+                self._control.send(message | {"timeline": "time", "now": time.time()}, [peer])
             case "time":  # The quickest round trip bounds the error most tightly.
                 if (trip := time.time() - message["asked"]) < self._best_trip:
                     self._best_trip = trip

@@ -17,7 +17,7 @@ from roundel._engine.request import Request
 from roundel._settings import Settings
 from roundel._tracing.tracefile import Event
 
-_FIRST_LANE = 1000  # Tracks below this one are threads that wait.
+_FIRST_TRACK = 1000  # Tracks below this one are threads that wait.
 
 
 class Tracer:
@@ -33,7 +33,7 @@ class Tracer:
         self._events: deque[Event] = deque()
         self._lock = threading.Lock()
         self._submitted: dict[int, float] = {}
-        self._lanes: list[float] = []  # When each track of operations is free again.
+        self._tracks: list[float] = []  # When each track of operations is free again.
         self._threads: dict[int, int] = {}
 
     def active(self) -> bool:
@@ -42,7 +42,7 @@ class Tracer:
     def record(self, on: bool, mark_cycles: bool = False) -> None:
         with self._lock:
             if on and not self.recording:
-                self._submitted, self._lanes, self._threads = {}, [], {}
+                self._submitted, self._tracks, self._threads = {}, [], {}
                 self._name("process_name", 0, f"rank {self._rank}")
             self.recording, self.watched, self._mark_cycles = on, on or self._nvtx, mark_cycles
 
@@ -103,12 +103,12 @@ class Tracer:
         for request, size in zip(batch, sizes, strict=True):
             if (submitted := self._submitted.pop(id(request), None)) is None:
                 continue  # A stand-in, or submitted before the recording began.
-            lane = next((i for i, free in enumerate(self._lanes) if free <= submitted), None)
-            if lane is None:
-                lane = len(self._lanes)
-                self._lanes.append(ended)
-                self._name("thread_name", _FIRST_LANE + lane, "operations")
-            self._lanes[lane], track = ended, _FIRST_LANE + lane
+            index = next((i for i, free in enumerate(self._tracks) if free <= submitted), None)
+            if index is None:
+                index = len(self._tracks)
+                self._tracks.append(ended)
+                self._name("thread_name", _FIRST_TRACK + index, "operations")
+            self._tracks[index], track = ended, _FIRST_TRACK + index
             share = size / sum(sizes) if any(sizes) else 1 / len(batch)
             about = {
                 "id": f"{round_}/{request.key:x}",  # The same on every rank.

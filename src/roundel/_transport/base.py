@@ -26,7 +26,7 @@ class Transport(Protocol):
     def reducescatter(
         self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
     ) -> None:
-        """Cut `source` into `counts`; rank r gets the reduction of cut r."""
+        """Split `source` into `counts`; rank r gets the reduction of shard r."""
 
     def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
         """Join the counts[r] elements of each rank r in `target`."""

@@ -17,7 +17,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def even_counts(total: int, parts: int) -> list[int]:
-    """Cut `total` as evenly as can be, the larger parts first."""
+    """Split `total` as evenly as can be, the larger parts first."""
     share, extra = divmod(total, parts)
     return [share + 1] * extra + [share] * (parts - extra)
 
@@ -29,7 +29,7 @@ def span_of(length: int, position: int, size: int) -> range:
     return range(begin, begin + counts[position])
 
 
-class Chain:
+class TensorList:
     """With `raw`, the elements are bytes and the tensors may differ in dtype."""
 
     def __init__(self, tensors: Sequence[Tensor], *, raw: bool = False) -> None:
@@ -41,11 +41,11 @@ class Chain:
 
     @cached_property
     def spans(self) -> bytes:
-        """The chain as the native core reads it."""
+        """The tensors as the native core reads it."""
         return native.spans(self._tensors, self._ends)
 
     def beside(self, start: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Pair each piece of the chain from `start` on with the same stretch of `flat`."""
+        """Pair each piece of the tensors from `start` on with the same stretch of `flat`."""
         index = bisect_right(self._ends, start)
         at, stop = start, start + flat.numel()
         while at < stop:

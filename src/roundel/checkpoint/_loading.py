@@ -14,7 +14,7 @@ from roundel._training import master
 from roundel.checkpoint import _format, _tree
 from roundel.checkpoint._common import Optimizers, Session, listed, named_groups, stored_name
 from roundel.checkpoint._format import CheckpointError, Json
-from roundel.nn._sharded.layer import Cut, sharded_layers
+from roundel.nn._sharded.layer import Shard, sharded_layers
 from roundel.nn._sharded.layout import Layout
 
 
@@ -35,17 +35,17 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         raise FileNotFoundError(errno.ENOENT, "There is no checkpoint", str(session.path))
     content = session.on_rank_0(lambda: _format.read_manifest(session.path))
     layouts = {x: Layout.of(x._layout.spread, x._label) for x in sharded_layers(model)}
-    cuts = {
-        getattr(layer, name): cut
+    shards = {
+        getattr(layer, name): shard
         for layer, layout in layouts.items()
-        for name, cut in layer._cuts(layout).items()
+        for name, shard in layer._shards(layout).items()
     }
-    plan = _Plan(session, content, model, cuts)
+    plan = _Plan(session, content, model, shards)
     session.step(plan.verify)
     session.step(lambda: plan.read(optimizers))
     for layer, layout in layouts.items():
         if layout.token != layer._layout.token:
-            layer._recut(layout)
+            layer._reshard(layout)
     weights = model.state_dict()  # For its metadata, which tells modules their versions.
     weights.update(plan.weights)
     model.load_state_dict(weights)
@@ -58,9 +58,9 @@ class _Plan:
     """What one rank will load."""
 
     def __init__(
-        self, session: Session, content: Json, model: nn.Module, cuts: dict[Tensor, Cut]
+        self, session: Session, content: Json, model: nn.Module, shards: dict[Tensor, Shard]
     ) -> None:
-        self._session, self._content, self._model, self._cuts = session, content, model, cuts
+        self._session, self._content, self._model, self._shards = session, content, model, shards
         self.weights: dict[str, Any] = {}
         self.states: list[dict[str, Any]] = []
         self.extra: Any = None
@@ -99,29 +99,32 @@ class _Plan:
         current, trees = self._model.state_dict(keep_vars=True), shared | local
         _require_same("the model", set(map(stored_name, current)), trees)
         for name, value in current.items():
-            tree, cut = trees[stored_name(name)], None
+            tree, shard = trees[stored_name(name)], None
             if isinstance(value, Tensor) and not name.endswith("_extra_state"):
                 if value.is_meta:
                     raise CheckpointError(f'"{name}" is on the meta device. Call to_empty() first.')
-                cut, saved = self._cuts.get(value), self._reader.tensors[tree["tensor"]]["shape"]
-                if saved != (shape := cut.whole(value.shape) if cut else list(value.shape)):
+                shard, saved = (
+                    self._shards.get(value),
+                    self._reader.tensors[tree["tensor"]]["shape"],
+                )
+                if saved != (shape := shard.whole(value.shape) if shard else list(value.shape)):
                     raise CheckpointError(
                         f'"{name}" has the shape {tuple(saved)} in it, and {tuple(shape)} in the '
                         "model. Build the model with the sizes that it was saved with."
                     )
-            self.weights[name] = _tree.decode(tree, functools.partial(self._fetch, value, cut))
+            self.weights[name] = _tree.decode(tree, functools.partial(self._fetch, value, shard))
 
-    def _fetch(self, owner: Tensor, cut: Cut | None, key: str) -> Tensor:
-        if not cut or not (shape := self._reader.tensors[key]["shape"]):
+    def _fetch(self, owner: Tensor, shard: Shard | None, key: str) -> Tensor:
+        if not shard or not (shape := self._reader.tensors[key]["shape"]):
             return self._reader.read(key)
-        if shape != cut.whole(owner.shape):
-            if len(cut.span) == cut.length:
+        if shape != shard.whole(owner.shape):
+            if len(shard.span) == shard.length:
                 return self._reader.read(key)
             raise CheckpointError(
                 f'"{key}" has the shape {tuple(shape)}, which is not its parameter\'s, so it '
                 "cannot be cut into shards. Load the model without the optimizer."
             )
-        return self._reader.read(key, cut.dim, cut.span)
+        return self._reader.read(key, shard.dim, shard.span)
 
     def _read_state(self, number: int, optimizer: Optimizer) -> dict[str, Any]:
         saved, named = self._content["optimizers"][number], named_groups(self._model, optimizer)
@@ -137,7 +140,7 @@ class _Plan:
                 if name in local:
                     states[index] = _tree.decode(local[name], self._reader.read)
                 elif name in shared:
-                    fetch = functools.partial(self._fetch, parameter, self._cuts.get(parameter))
+                    fetch = functools.partial(self._fetch, parameter, self._shards.get(parameter))
                     states[index] = _tree.decode(shared[name], fetch)
             options = _tree.decode(group["options"], self._reader.read)
             groups.append(

@@ -12,7 +12,7 @@ from roundel._training.locality import locality_of
 from roundel.checkpoint import _format, _tree
 from roundel.checkpoint._common import Optimizers, Session, listed, named_groups, stored_name
 from roundel.checkpoint._format import CheckpointError, Json
-from roundel.nn._sharded.layer import Cut, sharded_layers
+from roundel.nn._sharded.layer import Shard, sharded_layers
 
 
 def save(
@@ -69,12 +69,16 @@ class _Share:
         self._taken: set[str] = set()
         self._tensors: dict[str, Tensor] = {}
         self._entries: Json = {}
-        self._cuts: dict[Tensor, tuple[Cut, bool]] = {}  # And whether this rank writes the shard.
+        self._shards: dict[
+            Tensor, tuple[Shard, bool]
+        ] = {}  # And whether this rank writes the shard.
         for layer in sharded_layers(model):
             layout = layer._layout
             layout.require_current(layer._label)
             writes = layout.replicas is None or layout.replicas.rank() == 0
-            self._cuts |= {getattr(layer, n): (cut, writes) for n, cut in layer._cuts().items()}
+            self._shards |= {
+                getattr(layer, n): (shard, writes) for n, shard in layer._shards().items()
+            }
 
     def write(self, optimizers: list[Optimizer], extra: Any) -> Json:
         shared: Json = {"model": {}, "states": [{} for _ in optimizers]}
@@ -109,9 +113,9 @@ class _Share:
 
     def _encode(self, value: Any, path: str, owner: Any, state: list[Any]) -> tuple[bool, Any]:
         """Whether `value`, which is `owner` or its state, is this rank's alone; and its tree."""
-        cut, writes, is_local = None, self._rank == 0, False
-        if isinstance(owner, Tensor) and owner in self._cuts:
-            cut, writes = self._cuts[owner]
+        shard, writes, is_local = None, self._rank == 0, False
+        if isinstance(owner, Tensor) and owner in self._shards:
+            shard, writes = self._shards[owner]
             # State of another shape, such as Adafactor's, cannot be cut again.
             is_local = any(
                 isinstance(x, Tensor) and x.shape not in ((), owner.shape) for x in state
@@ -119,25 +123,25 @@ class _Share:
         elif isinstance(owner, Tensor):
             is_local = locality_of(owner) is not None
         if is_local:
-            cut, writes, path = None, True, f"rank {self._rank}/{path}"
-        return is_local, _tree.encode(value, path, functools.partial(self._store, cut, writes))
+            shard, writes, path = None, True, f"rank {self._rank}/{path}"
+        return is_local, _tree.encode(value, path, functools.partial(self._store, shard, writes))
 
-    def _store(self, cut: Cut | None, writes: bool, key: str, tensor: Tensor) -> str:
+    def _store(self, shard: Shard | None, writes: bool, key: str, tensor: Tensor) -> str:
         if tensor in self._keys:
             return self._keys[tensor]
         while key in self._taken:
             key += "'"
         self._keys[tensor] = key
         self._taken.add(key)
-        if cut and not tensor.dim():  # A shard's step count is the same on every rank.
-            cut, writes = None, self._rank == 0
+        if shard and not tensor.dim():  # A shard's step count is the same on every rank.
+            shard, writes = None, self._rank == 0
         if writes:
             self._tensors[key] = tensor
-            span = cut.span if cut else range(0)
+            span = shard.span if shard else range(0)
             self._entries[key] = {
-                "shape": cut.whole(tensor.shape) if cut else list(tensor.shape),
+                "shape": shard.whole(tensor.shape) if shard else list(tensor.shape),
                 "dtype": str(tensor.dtype).removeprefix("torch."),
-                "dim": cut.dim if cut else None,
+                "dim": shard.dim if shard else None,
                 "pieces": [[self._file.name, span.start, span.stop]],
             }
         return key

@@ -1,4 +1,4 @@
-"""How a sum becomes part of the stored value: it replaces it, or a function folds it in."""
+"""How a sum becomes part of the stored value: it replaces it, or a function combines the two."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[3]
 
 
 def _outcomes(command, script, folder, size=problem.RANKS):
-    module = f"tests.horovod_torch.clients.{script}"
+    module = f"tests.horovod.torch.clients.{script}"
     done = subprocess.run(
         [*command, "-m", module, folder], cwd=ROOT, capture_output=True, text=True, timeout=280
     )

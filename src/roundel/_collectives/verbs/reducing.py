@@ -171,7 +171,7 @@ def reducescatter(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Data:
-    """Reduce as `allreduce` does, and return this rank's cut of axis 0.
+    """Reduce as `allreduce` does, and return this rank's shard of axis 0.
 
     With d rows and N ranks, each gets d // N rows and the first d % N get one more.
     """

@@ -16,12 +16,12 @@ from roundel._errors import name_ranks
 from roundel._kernels.packers import fused_packer
 from roundel._kernels.packing import Packer
 from roundel._log import log
-from roundel._rendezvous.ranks import Roster
+from roundel._rendezvous.ranks import RankTable
 from roundel._rendezvous.rendezvous import watched
 from roundel._settings import Settings
 from roundel._transport.base import HostTransport, Transport
 from roundel._transport.cuda import nccl
-from roundel._transport.cuda.channels import Board, Parcels
+from roundel._transport.cuda.channels import Messages, SharedChannel
 from roundel._transport.cuda.ipc import SharedGpu
 from roundel._transport.cuda.route import DeviceRoute
 from roundel._transport.cuda.staged import Staged
@@ -34,24 +34,24 @@ _UNWINDING = 5.0  # Seconds for a stream to run dry once its waits have been end
 class Group(NamedTuple):
     ranks: Sequence[int]
     position: int
-    roster: Roster
+    rank_table: RankTable
     settings: Settings
     stranded: Callable[[], bool]  # Whether a peer will never do its part of a finished round.
     fail: Callable[[ConnectionError], None]  # Ends the group.
 
 
-class GpuCard(NamedTuple):
+class GpuInfo(NamedTuple):
     gpu: str
     visible: int
     no_nccl: str | None  # Reasons.
     no_triton: str | None
 
 
-def own_gpu_card(device: torch.device, alone: bool) -> GpuCard:
+def own_gpu_info(device: torch.device, alone: bool) -> GpuInfo:
     # To NCCL, one GPU under two host ids is two GPUs, so it is here too.
     gpu = f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}"
     packer = fused_packer(device)
-    return GpuCard(
+    return GpuInfo(
         gpu.strip(),
         torch.cuda.device_count(),
         None if alone else nccl.missing(),
@@ -59,15 +59,15 @@ def own_gpu_card(device: torch.device, alone: bool) -> GpuCard:
     )
 
 
-def crowding(ranks: Sequence[int], hosts: Sequence[str], cards: Sequence[GpuCard]) -> str | None:
+def crowding(ranks: Sequence[int], hosts: Sequence[str], infos: Sequence[GpuInfo]) -> str | None:
     """A warning, if ranks share a GPU although their host has one for each."""
     for host in dict.fromkeys(hosts):
-        near = {r: card for r, h, card in zip(ranks, hosts, cards, strict=True) if h == host}
-        gpus = [card.gpu for card in near.values()]
-        visible = min(card.visible for card in near.values())
+        near = {r: info for r, h, info in zip(ranks, hosts, infos, strict=True) if h == host}
+        gpus = [info.gpu for info in near.values()]
+        visible = min(info.visible for info in near.values())
         if len(set(gpus)) < len(near) <= visible:
             gpu = max(gpus, key=gpus.count)
-            who = name_ranks(rank for rank, card in near.items() if card.gpu == gpu)
+            who = name_ranks(rank for rank, info in near.items() if info.gpu == gpu)
             return (
                 f"{who} share the GPU {gpu}, although {host} has {visible}. "
                 "Put the model and the data on roundel.device()."
@@ -94,7 +94,7 @@ class Connection:
         self._communicator: nccl.Communicator | None = None
         self._busy = self._aborted = self._interrupted = self._cut = False
         self._closing = threading.Event()
-        self._sentry = threading.Thread(target=self._watch, name="roundel-gpu", daemon=True)
+        self._monitor = threading.Thread(target=self._watch, name="roundel-gpu", daemon=True)
 
     def open(self, host: HostTransport) -> Transport:
         """Called by every rank together, with the stream current."""
@@ -102,31 +102,31 @@ class Connection:
         def tell(value: Any) -> list[Any]:
             return [json.loads(part) for part in host.exchange(json.dumps(value).encode())]
 
-        ranks, position, roster, settings, *_ = self._group
+        ranks, position, rank_table, settings, *_ = self._group
         device = self._stream.device
-        cards = [GpuCard(*card) for card in tell(own_gpu_card(device, len(ranks) == 1))]
-        hosts = [roster.cards[rank].host for rank in ranks]
-        gpus = [card.gpu for card in cards]
+        infos = [GpuInfo(*info) for info in tell(own_gpu_info(device, len(ranks) == 1))]
+        hosts = [rank_table.infos[rank].host for rank in ranks]
+        gpus = [info.gpu for info in infos]
         topology = Topology.of(gpus, hosts, settings.hierarchical_allreduce)
-        shape = topology.board_shape(settings.slot_bytes)
-        if warning := crowding(ranks, hosts, cards):
+        shape = topology.shared_shape(settings.slot_bytes)
+        if warning := crowding(ranks, hosts, infos):
             self._warn("%s", warning)
 
-        problems = [card.no_nccl for card in cards] if topology.needs_nccl else []
-        board = None
+        problems = [info.no_nccl for info in infos] if topology.needs_nccl else []
+        shared_channel = None
         if topology.needs_ipc and not any(problems):
-            board, problems = self._share(topology, shape, tell)
+            shared_channel, problems = self._share(topology, shape, tell)
         if problem := next(filter(None, problems), None):
             self._warn("CUDA tensors go through host memory, which is slower: %s", problem)
             return Staged(host, position)
         if topology.needs_nccl:
             self._connect(topology, tell)
         if self._shared or self._communicator:
-            self._sentry.start()
+            self._monitor.start()
 
         # All or none, since the twin may round a quotient differently.
         packer = fused_packer(device)
-        if reason := next(filter(None, (card.no_triton for card in cards)), None):
+        if reason := next(filter(None, (info.no_triton for info in infos)), None):
             self._warn("CUDA tensors are packed without Triton, which is slower: %s", reason)
         if reason or isinstance(packer, str):
             packer = Packer()
@@ -134,8 +134,10 @@ class Connection:
             self.nonfinite = torch.zeros((), dtype=torch.int32, device=device)
         self.name = topology.name
         log.debug("%s: CUDA tensors on %s go by %s", name_ranks(ranks), device, self.name)
-        fabric, tiers = topology.weave(position, board, self._carry, device, shape[1])
-        return DeviceRoute(fabric, tiers, packer, topology.needs_nccl, self.nonfinite)
+        channel, hierarchy = topology.channels(
+            position, shared_channel, self._send_recv, device, shape[1]
+        )
+        return DeviceRoute(channel, hierarchy, packer, topology.needs_nccl, self.nonfinite)
 
     def _warn(self, text: str, detail: str) -> None:
         if self._group.position == 0:
@@ -143,15 +145,15 @@ class Connection:
 
     def _share(
         self, topology: Topology, shape: tuple[int, int], tell: Callable[[Any], list[Any]]
-    ) -> tuple[Board | None, list[str | None]]:
-        """The board of this rank's GPU, and each rank's reason for having none."""
-        ranks, position, roster, *_ = self._group
+    ) -> tuple[SharedChannel | None, list[str | None]]:
+        """The shared channel of this rank's GPU, and each rank's reason for having none."""
+        ranks, position, rank_table, *_ = self._group
         mates = topology.gpus[topology.gpu_of(position)]
-        board = offer = problem = shared = None
+        shared_channel = offer = problem = shared = None
         if len(mates) == 1:
             slots = torch.empty(shape, dtype=torch.uint8, device=self._stream.device)
-            board = Board(0, [slots], lambda: None)
-        elif not (problem := roster.cards[ranks[position]].no_shared_memory):
+            shared_channel = SharedChannel(0, [slots], lambda: None)
+        elif not (problem := rank_table.infos[ranks[position]].no_shared_memory):
             shared = self._shared = SharedGpu(
                 mates.index(position), len(mates), shape, self._stream
             )
@@ -162,8 +164,8 @@ class Connection:
         offers = tell(offer)
         if shared and all(offers[mate] for mate in mates):
             try:
-                crowded = roster.crowded(ranks[position])
-                board = shared.accept([offers[mate] for mate in mates], crowded)
+                crowded = rank_table.crowded(ranks[position])
+                shared_channel = shared.accept([offers[mate] for mate in mates], crowded)
             except OSError as error:
                 problem = f"CUDA IPC failed: {error}"
         problems = tell(problem)
@@ -171,22 +173,22 @@ class Connection:
             self._stream.synchronize()
             self._shared = None
             shared.close()
-        return board, problems
+        return shared_channel, problems
 
     def _connect(self, topology: Topology, tell: Callable[[Any], list[Any]]) -> None:
-        ranks, position, roster, *_ = self._group
-        nccl.listen_at(roster.cards[ranks[position]].address)
-        ticket = tell(None if position else nccl.issue_ticket())[0]
+        ranks, position, rank_table, *_ = self._group
+        nccl.listen_at(rank_table.infos[ranks[position]].address)
+        unique_id = tell(None if position else nccl.new_unique_id())[0]
         gpu = topology.gpu_of(position)
         if position == topology.gpus[gpu][0]:
             self._communicator = watched(
-                lambda: nccl.Communicator(ticket, gpu, len(topology.gpus), self._stream),
+                lambda: nccl.Communicator(unique_id, gpu, len(topology.gpus), self._stream),
                 self._check,
             )
 
-    def _carry(self, sends: Parcels, receives: Parcels) -> None:
+    def _send_recv(self, sends: Messages, receives: Messages) -> None:
         assert self._communicator is not None
-        self._communicator.carry(sends, receives)
+        self._communicator.send_recv(sends, receives)
 
     def _check(self) -> None:
         if self._aborted or self._cut:
@@ -229,7 +231,7 @@ class Connection:
 
     def close(self) -> None:
         """Wait until neither this GPU nor a peer needs anything of this rank, and free it all."""
-        if not self._sentry.is_alive():
+        if not self._monitor.is_alive():
             return self._shared.close() if self._shared else None
         began = uncut = time.monotonic()
         with contextlib.suppress(RuntimeError):  # After an illegal access, every call fails.
@@ -240,8 +242,8 @@ class Connection:
                     return self._closing.set()
                 time.sleep(min((now - began) / 8, 0.01))
         self._closing.set()
-        self._sentry.join(_UNWINDING)
-        if self._communicator and not self._sentry.is_alive():
+        self._monitor.join(_UNWINDING)
+        if self._communicator and not self._monitor.is_alive():
             self._communicator.close()
         if self._shared:
             with torch.cuda.device(self._stream.device):

@@ -37,7 +37,7 @@ def work_for(index: int) -> None:
     _thread.index = index
 
 
-class Home:
+class RankDevice:
     """A rank's collectives all run on one GPU: that of the first CUDA tensor that it submits."""
 
     def __init__(self, local_rank: int) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from roundel._engine.cuda.connection import Connection, Group
-from roundel._engine.cuda.device import Home, current_stream, using
+from roundel._engine.cuda.device import RankDevice, current_stream, using
 from roundel._engine.request import Request
 from roundel._log import log
 from roundel._transport.base import HostTransport, Transport
@@ -71,11 +71,11 @@ class Fence:
                     output.copy_(result)
 
 
-class Lane:
+class CommunicationStream:
     """Nothing here touches CUDA until the group's first operation on a CUDA tensor."""
 
-    def __init__(self, home: Home, group: Group) -> None:
-        self.home = home
+    def __init__(self, rank_device: RankDevice, group: Group) -> None:
+        self.rank_device = rank_device
         self.connection: Connection | None = None
         self._group = group
         self._stream: torch.cuda.Stream | None = None
@@ -103,7 +103,7 @@ class Lane:
             return
         if not indices:
             return
-        device = self.home.settle(indices[0])
+        device = self.rank_device.settle(indices[0])
         with using(device.index):
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError(
@@ -120,7 +120,7 @@ class Lane:
         self, batch: list[Request], host: HostTransport, work: Callable[[Transport], None]
     ) -> None:
         """As the driver: call `work` with the group's stream current, between the fences."""
-        device = self.home.settle()
+        device = self.rank_device.settle()
         for request in batch:
             if request.fence is None and request.on_gpu:  # A stand-in, made on this thread.
                 request.fence = Fence(request, device, False)

@@ -13,7 +13,7 @@ from roundel._launch.elastic.discovery import Discovery
 from roundel._launch.elastic.generations import Generations, Worker, holds_state
 from roundel._launch.options import Elasticity, LaunchError, UsageError, as_variables
 from roundel._launch.supervisor import explain
-from roundel._launch.workers import Crew, Exited, HostLost, Interrupted, News, interruption
+from roundel._launch.workers import Exited, HostLost, Interrupted, News, WorkerPool, interruption
 from roundel._rendezvous.membership import ADDED, REMOVED
 
 _POLL = 0.02
@@ -22,12 +22,12 @@ _HOST_RETRY = 30.0
 
 
 def drive(
-    crew: Crew, command: Sequence[str], prepare: Callable[[], Mapping[str, str]] = dict
+    pool: WorkerPool, command: Sequence[str], prepare: Callable[[], Mapping[str, str]] = dict
 ) -> list[int]:
     """Like `supervise`. Returns the numbers of the last generation's workers, by rank."""
-    options = crew.options
+    options = pool.options
     wishes = options.elasticity or Elasticity()
-    if crew.settings.controller == "mpi":
+    if pool.settings.controller == "mpi":
         raise UsageError("An elastic job runs over Gloo, since MPI does not survive a lost rank.")
     if wishes.discovery_script and options.hosts:
         raise UsageError("Give either hosts or a discovery script, not both.")
@@ -38,7 +38,7 @@ def drive(
     with contextlib.ExitStack() as stack:
         if wishes.discovery_script:
             script = Discovery(
-                wishes.discovery_script, wishes.slots_per_host or 1, crew.console.say
+                wishes.discovery_script, wishes.slots_per_host or 1, pool.console.say
             )
             offer: Callable[[], Mapping[str, int]] = lambda: script.offered  # noqa: E731
             stack.enter_context(script)
@@ -46,27 +46,27 @@ def drive(
             slots = options.hosts or {"localhost": wishes.max_ranks or first}
             hosts.place(slots, first)  # Refuses a size that can never be reached.
             offer = lambda: slots  # noqa: E731
-        driver = _Driver(crew, command, offer, first, most)
+        driver = _Driver(pool, command, offer, first, most)
         try:
             return driver.run(prepare)
         except LaunchError as error:
-            crew.stop(signal.SIGINT if error.interrupted_by == signal.SIGINT else signal.SIGTERM)
+            pool.stop(signal.SIGINT if error.interrupted_by == signal.SIGINT else signal.SIGTERM)
             raise
 
 
 class _Driver:
     def __init__(
         self,
-        crew: Crew,
+        pool: WorkerPool,
         command: Sequence[str],
         offer: Callable[[], Mapping[str, int]],
         first: int,
         most: int,
     ) -> None:
-        self._crew = crew
+        self._pool = pool
         self._command = command
         self._offer = offer
-        self._wishes = crew.options.elasticity or Elasticity()
+        self._wishes = pool.options.elasticity or Elasticity()
         self._first, self._least, self._most = first, self._wishes.min_ranks or first, most
         self._numbers = itertools.count()
         self._errors: Counter[str] = Counter()
@@ -77,34 +77,34 @@ class _Driver:
         self._waiting_since: float | None = time.monotonic()
 
     def run(self, prepare: Callable[[], Mapping[str, str]]) -> list[int]:
-        crew = self._crew
+        pool = self._pool
         while not (offered := self._offer()):
             self._check_patience("the discovery script has offered no host")
-            if isinstance(news := crew.next(0.1), Interrupted):
+            if isinstance(news := pool.next(0.1), Interrupted):
                 raise interruption(news.signal)
         if not self._wishes.discovery_script:
-            crew.connect(offered)
-        crew.open_store(towards=offered)
-        rendezvous = {"gloo_rendezvous_addr": crew.address, "gloo_rendezvous_port": crew.port}
+            pool.connect(offered)
+        pool.open_store(towards=offered)
+        rendezvous = {"gloo_rendezvous_addr": pool.address, "gloo_rendezvous_port": pool.port}
         self._variables = {**prepare(), **as_variables(rendezvous | {"elastic": True})}
-        self._job = job = Generations(crew.store)
+        self._job = job = Generations(pool.store)
         while job.survivors or not job.number:
             self._staff()
-            if news := crew.next(_POLL):
+            if news := pool.next(_POLL):
                 self._hear(news)
             for name in job.listen():
-                crew.console.say(f"worker {name} gives no sign of life, and is being killed")
-                crew.signal(signal.SIGKILL, name)
+                pool.console.say(f"worker {name} gives no sign of life, and is being killed")
+                pool.signal(signal.SIGKILL, name)
                 self._lose(name, "gave no sign of life")
             self._regroup()
         if self._failures:
             raise self._failure("No worker that held the state is left.")
-        crew.stop(signal.SIGTERM)  # Those that came too late.
+        pool.stop(signal.SIGTERM)  # Those that came too late.
         return [int(name) for name in job.members]
 
     def _staff(self) -> None:
         """Retire the workers whose slots have gone, and start workers in the free ones."""
-        crew, job, offered = self._crew, self._job, self._offer()
+        pool, job, offered = self._pool, self._job, self._offer()
         for worker in job.workers.values():
             worker.retiring = worker.slot >= offered.get(worker.host, 0)
         taken = {(worker.host, worker.slot) for worker in job.workers.values()}
@@ -116,21 +116,21 @@ class _Driver:
                 continue
             free = [slot for slot in range(slots) if (host, slot) not in taken][:room]
             room -= len(free)
-            if free and host not in crew.hosts:
-                crew.add_host(host)
-            for slot in free if free and crew.hosts[host].hello else ():
+            if free and host not in pool.hosts:
+                pool.add_host(host)
+            for slot in free if free and pool.hosts[host].hello else ():
                 self._spawn(host, slot, min(slots, self._most))
 
     def _spawn(self, host: str, slot: int, neighbours: int) -> None:
         number = next(self._numbers)
         own = {"rank": number, "size": max(self._first, number + 1), "hostname": host}
         variables = self._variables | as_variables(own | {"local_rank": slot})
-        threads, name = self._crew.threads_each(host, {host: neighbours}), str(number)
-        self._crew.spawn(name, host, self._command, variables, threads=threads, label=name)
+        threads, name = self._pool.threads_each(host, {host: neighbours}), str(number)
+        self._pool.spawn(name, host, self._command, variables, threads=threads, label=name)
         self._job.workers[name] = Worker(host, slot)
 
     def _hear(self, news: News) -> None:
-        job, say = self._job, self._crew.console.say
+        job, say = self._job, self._pool.console.say
         if isinstance(news, Interrupted):
             raise interruption(news.signal)
         if isinstance(news, HostLost):
@@ -208,7 +208,7 @@ class _Driver:
     def _begin(self, chosen: dict[str, Worker]) -> None:
         self._job.begin(chosen)
         self._failures, self._waiting_since = [], None
-        tell = self._crew.console.say if self._job.number > 1 else self._crew.note
+        tell = self._pool.console.say if self._job.number > 1 else self._pool.note
         tell(f"training goes on with these workers as its ranks: {', '.join(self._job.members)}")
 
     def _await_more(self, present: int, needed: int) -> None:
@@ -221,7 +221,7 @@ class _Driver:
         self._check_patience(f"the job has {present} workers and needs {needed}")
 
     def _check_patience(self, trouble: str) -> None:
-        now, limit = time.monotonic(), self._crew.settings.elastic_timeout
+        now, limit = time.monotonic(), self._pool.settings.elastic_timeout
         self._waiting_since = self._waiting_since or now
         if now - self._waiting_since > limit:
             raise self._failure(f"After {limit:g} s (--elastic-timeout), {trouble}.")
@@ -229,5 +229,5 @@ class _Driver:
     def _failure(self, text: str) -> LaunchError:
         if not self._failures:
             return LaunchError(text)
-        cause = explain(self._failures, name_hosts=len(self._crew.hosts) > 1)
+        cause = explain(self._failures, name_hosts=len(self._pool.hosts) > 1)
         return LaunchError(f"{text} {cause}", cause.status)

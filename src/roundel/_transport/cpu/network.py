@@ -14,7 +14,7 @@ from roundel._transport.cpu.links import Link
 from roundel._transport.cpu.route import Route
 from roundel._transport.cpu.shared import Local, Solo
 from roundel._transport.precision import needs_one_stage
-from roundel._transport.tensor_list import Chain
+from roundel._transport.tensor_list import TensorList
 
 _CONTROL, _DATA = 3, 4  # Tags; the routes use others.
 _FIRST_PACKET = 512  # Most of the engine's messages fit, and so take one trip.
@@ -41,10 +41,12 @@ class Network:
         self._leaders = [host[0] for host in hosts]
         alone = [[peer] for peer in range(sum(map(len, hosts)))]
         self._flat = Route(rank, alone, Solo(), link, settings.chunk_bytes)
-        tiered = Route(rank, hosts, local, link, settings.chunk_bytes)
-        self._reducing = self._flat if settings.hierarchical_allreduce is False else tiered
+        hierarchical = Route(rank, hosts, local, link, settings.chunk_bytes)
+        self._reducing = self._flat if settings.hierarchical_allreduce is False else hierarchical
         gather = settings.hierarchical_allgather
-        self._gathering = self._reducing if gather is None else tiered if gather else self._flat
+        self._gathering = (
+            self._reducing if gather is None else hierarchical if gather else self._flat
+        )
 
     def agree(self, key: int, digest: int) -> bool:
         verdict = b""
@@ -57,8 +59,8 @@ class Network:
     def exchange(self, message: bytes) -> list[bytes]:
         near, everything = self._local.exchange(message), b""
         if self._rank in self._leaders:
-            bundle = b"".join(_LENGTH.pack(len(part)) + part for part in near)
-            everything = b"".join(self._among_leaders(bundle))
+            joined = b"".join(_LENGTH.pack(len(part)) + part for part in near)
+            everything = b"".join(self._among_leaders(joined))
         everything = self._local.exchange(everything)[0]
         messages, at = {}, 0
         for host in self._hosts:
@@ -96,7 +98,7 @@ class Network:
 
     def allreduce(self, sources: list[Tensor], targets: list[Tensor], how: Reduction) -> None:
         route, how = self._route(how, sources[0].dtype)
-        route.allreduce(Chain(sources), Chain(targets), how)
+        route.allreduce(TensorList(sources), TensorList(targets), how)
 
     def reducescatter(
         self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
@@ -108,7 +110,7 @@ class Network:
         self._gathering.allgather(source, counts, target)
 
     def broadcast(self, tensors: list[Tensor], root: int) -> None:
-        self._gathering.broadcast(Chain(tensors, raw=True), root)
+        self._gathering.broadcast(TensorList(tensors, raw=True), root)
 
     def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], target: Tensor) -> None:
         rank, size = self._rank, len(counts)

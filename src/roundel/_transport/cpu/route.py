@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel._kernels.reduce import fold
+from roundel._kernels.reduce import reduce_into
 from roundel._kernels.reduction import Reduction
 from roundel._transport.cpu.links import Link
 from roundel._transport.cpu.pipeline import LAG, Pipeline, Scratch, Steps
 from roundel._transport.cpu.shared import Local, only
 from roundel._transport.precision import Stages, plan_stages
-from roundel._transport.tensor_list import Chain, even_counts
+from roundel._transport.tensor_list import TensorList, even_counts
 
 _PARTIAL, _RESULT = 1, 2  # Tags.
-_MAX_LANES = 4  # Ranks of a host that carry a share of an allreduce; more only add messages.
+_MAX_RAILS = 4  # A rail is a rank that sends a shard for its host. More only add messages.
 _MAX_CHUNK_BYTES = 32 * 2**20
 
 
@@ -44,16 +44,16 @@ class Route:
         """The rank of `host` that sends to and receives from `rank` on its behalf."""
         return self._hosts[host][self._place[rank][1] % self._sizes[host]]
 
-    def allreduce(self, source: Chain, target: Chain, how: Reduction) -> None:
+    def allreduce(self, source: TensorList, target: TensorList, how: Reduction) -> None:
         stages = plan_stages(how, source.dtype, target.dtype, self._sizes, self._host)
         width = stages.wire.itemsize
-        per_lane = len(self._hosts) * max(self._message_bytes // width, 1)
-        lanes = min(_MAX_LANES, *self._sizes)
-        chunk = min(lanes * per_lane, _MAX_CHUNK_BYTES // width)
+        per_rail = len(self._hosts) * max(self._message_bytes // width, 1)
+        rails = min(_MAX_RAILS, *self._sizes)
+        chunk = min(rails * per_rail, _MAX_CHUNK_BYTES // width)
 
         def steps(start: int, scratch: Scratch) -> Steps:
             count = min(chunk, source.length - start)
-            used = min(lanes, -(-count // per_lane))
+            used = min(rails, -(-count // per_rail))
             counts = even_counts(count, used) + [0] * (self._neighbours - used)
             return self._allreduce_chunk(source, target, start, counts, stages, scratch)
 
@@ -61,8 +61,8 @@ class Route:
 
     def _allreduce_chunk(
         self,
-        source: Chain,
-        target: Chain,
+        source: TensorList,
+        target: TensorList,
         start: int,
         counts: list[int],
         stages: Stages,
@@ -71,16 +71,16 @@ class Route:
         link, own = self._link, self._host
         partial = scratch.take(stages.wire, counts[self._index])
         self._local.scatter_reduced(source, start, counts, partial, stages.within)
-        if not len(partial):  # Not a lane: only keep in step with those that are.
+        if not len(partial):  # Not a rail: only keep in step with those that are.
             yield from LAG * 2
             self._local.gather_into(None, counts, target, start)
             return
 
-        # The same lane of every host: an all-to-all of cuts, a fold, and an allgather.
-        cuts = even_counts(len(partial), len(self._hosts))
+        # The same rail of every host: an all-to-all of shards, a sum, and an allgather.
+        shards = even_counts(len(partial), len(self._hosts))
         result = scratch.take(stages.result, len(partial))
-        partials, results = partial.split_with_sizes(cuts), result.split_with_sizes(cuts)
-        terms = list(scratch.take(stages.wire, len(cuts), cuts[own]).unbind())
+        partials, results = partial.split_with_sizes(shards), result.split_with_sizes(shards)
+        terms = list(scratch.take(stages.wire, len(shards), shards[own]).unbind())
         terms[own] = partials[own]
         arriving: list[Any] = []
         later: list[Any] = []
@@ -92,7 +92,7 @@ class Route:
         yield from LAG
 
         link.wait(arriving)
-        fold(results[own], terms, stages.across, stages.weights)
+        reduce_into(results[own], terms, stages.across, stages.weights)
         for host in self._others:
             later += link.send(results[own], self._hosts[host][self._index], _RESULT)
         yield from LAG
@@ -100,25 +100,25 @@ class Route:
         link.wait(later)
         if stages.widen:
             narrow, result = result, scratch.take(target.dtype, len(result))
-            fold(result, [narrow], stages.widen)
+            reduce_into(result, [narrow], stages.widen)
         self._local.gather_into(result, counts, target, start)
 
     def reducescatter(
         self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
     ) -> None:
         stages = plan_stages(how, source.dtype, target.dtype, self._sizes, self._host)
-        cuts = source.view(-1).split_with_sizes(list(counts))
+        shards = source.view(-1).split_with_sizes(list(counts))
         served = {rank: list[int]() for rank in self._hosts[self._host]}
         for rank in range(len(counts)):
             served[self._agent(self._host, rank)].append(rank)
         step = self._step(stages.wire, len(counts))
 
         def chunk(at: int, scratch: Scratch) -> Steps:
-            pieces = [[cuts[rank][at : at + step] for rank in ranks] for ranks in served.values()]
+            pieces = [[shards[rank][at : at + step] for rank in ranks] for ranks in served.values()]
             lengths = [[len(piece) for piece in row] for row in pieces]
             partial = scratch.take(stages.wire, sum(lengths[self._index]))
-            chain = Chain([piece for row in pieces for piece in row])
-            self._local.scatter_reduced(chain, 0, list(map(sum, lengths)), partial, stages.within)
+            tensors = TensorList([piece for row in pieces for piece in row])
+            self._local.scatter_reduced(tensors, 0, list(map(sum, lengths)), partial, stages.within)
             place = target.view(-1)[at : at + step]
             terms = list(scratch.take(stages.wire, len(self._hosts), len(place)).unbind())
             transfers = []
@@ -134,19 +134,19 @@ class Route:
                     transfers += self._link.send(part, rank, _PARTIAL)
             yield from LAG
             self._link.wait(transfers)
-            fold(place, terms, stages.whole, stages.weights)
+            reduce_into(place, terms, stages.whole, stages.weights)
 
         self._pipeline.run(chunk, range(0, max(counts), step))
 
     def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
-        cuts = target.view(-1).split_with_sizes(list(counts))
-        cuts[self._rank].copy_(source.view(-1))
-        starts, chain = [0, *accumulate(counts)], Chain([target])
+        shards = target.view(-1).split_with_sizes(list(counts))
+        shards[self._rank].copy_(source.view(-1))
+        starts, tensors = [0, *accumulate(counts)], TensorList([target])
         agents = [self._agent(self._host, rank) for rank in range(len(counts))]
         step = self._step(target.dtype, len(counts))
 
         def chunk(at: int, scratch: Scratch) -> Steps:
-            pieces = [cut[at : at + step] for cut in cuts]
+            pieces = [cut[at : at + step] for cut in shards]
             transfers = []
             for rank, piece in enumerate(pieces):
                 if agents[rank] == self._rank != rank:
@@ -159,7 +159,7 @@ class Route:
             for rank, piece in enumerate(pieces):
                 if len(piece):
                     shares = only(self._place[agents[rank]][1], len(piece), self._neighbours)
-                    self._local.gather_into(None, shares, chain, starts[rank] + at)
+                    self._local.gather_into(None, shares, tensors, starts[rank] + at)
 
         self._pipeline.run(chunk, range(0, max(counts), step))
 
@@ -167,31 +167,31 @@ class Route:
         """Elements in a message, when a chunk has one for each rank."""
         return max(min(self._message_bytes, _MAX_CHUNK_BYTES // ranks) // dtype.itemsize, 1)
 
-    def broadcast(self, chain: Chain, root: int) -> None:
+    def broadcast(self, tensors: TensorList, root: int) -> None:
         # One rank of each host relays: along a line if the chunks can fill one, else down a tree.
         first, count = self._place[root][0], len(self._hosts)
         relays = [self._agent((first + step) % count, root) for step in range(count)]
         step = 4 * self._message_bytes
-        fan = 1 if chain.length >= step * count else 2
+        fan = 1 if tensors.length >= step * count else 2
         position = (self._host - first) % count
         relay = relays[position]
         children = relays[position * fan + 1 : position * fan + 1 + fan]
 
         def chunk(start: int, scratch: Scratch) -> Steps:
-            length = min(step, chain.length - start)
+            length = min(step, tensors.length - start)
             data = scratch.take(torch.uint8, length if relay == self._rank else 0)
             transfers = []
             if position:
                 transfers = self._link.receive(data, relays[(position - 1) // fan], _RESULT)
             else:
-                for piece, place in chain.beside(start, data):
+                for piece, place in tensors.beside(start, data):
                     place.copy_(piece)
             yield from LAG
             self._link.wait(transfers)
             transfers = [t for child in children for t in self._link.send(data, child, _RESULT)]
             shares = only(self._place[relay][1], length, self._neighbours)
-            self._local.gather_into(None if self._rank == root else data, shares, chain, start)
+            self._local.gather_into(None if self._rank == root else data, shares, tensors, start)
             yield from LAG
             self._link.wait(transfers)
 
-        self._pipeline.run(chunk, range(0, chain.length, step))
+        self._pipeline.run(chunk, range(0, tensors.length, step))

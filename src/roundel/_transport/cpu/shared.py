@@ -9,20 +9,20 @@ from typing import Protocol
 from torch import Tensor
 
 from roundel._kernels import native
-from roundel._kernels.reduce import fold
+from roundel._kernels.reduce import reduce_into
 from roundel._kernels.reduction import Reduction
 from roundel._transport.base import HostTransport
-from roundel._transport.tensor_list import Chain
+from roundel._transport.tensor_list import TensorList
 
 
 class Local(HostTransport, Protocol):
     def scatter_reduced(
-        self, source: Chain, start: int, counts: Sequence[int], target: Tensor, how: Reduction
+        self, source: TensorList, start: int, counts: Sequence[int], target: Tensor, how: Reduction
     ) -> None:
-        """Cut `source` from `start` on into `counts`; rank r gets the reduction of cut r."""
+        """Split `source` from `start` on into `counts`; rank r gets the reduction of shard r."""
 
     def gather_into(
-        self, source: Tensor | None, counts: Sequence[int], target: Chain, start: int
+        self, source: Tensor | None, counts: Sequence[int], target: TensorList, start: int
     ) -> None:
         """Join every rank's `source` in `target` from `start` on. None: it is in place."""
 
@@ -48,36 +48,36 @@ class SharedMemory:
         return [b"".join(parts) for parts in zip(*rounds, strict=True)]
 
     def allreduce(self, sources: list[Tensor], targets: list[Tensor], how: Reduction) -> None:
-        source, target = Chain(sources), Chain(targets)
-        recipe = native.recipe(how, source.dtype, target.dtype)
-        self.segment.allreduce(recipe, source.spans, target.spans)
+        source, target = TensorList(sources), TensorList(targets)
+        reduction = native.reduction(how, source.dtype, target.dtype)
+        self.segment.allreduce(reduction, source.spans, target.spans)
 
     def reducescatter(
         self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
     ) -> None:
-        self.scatter_reduced(Chain([source]), 0, counts, target, how)
+        self.scatter_reduced(TensorList([source]), 0, counts, target, how)
 
     def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
-        self.gather_into(source, counts, Chain([target]), 0)
+        self.gather_into(source, counts, TensorList([target]), 0)
 
     def broadcast(self, tensors: list[Tensor], root: int) -> None:
-        chain = Chain(tensors, raw=True)
-        self.gather_into(None, only(root, chain.length, self._size), chain, 0)
+        data = TensorList(tensors, raw=True)
+        self.gather_into(None, only(root, data.length, self._size), data, 0)
 
     def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], target: Tensor) -> None:
         matrix = native.words([count * source.itemsize for row in counts for count in row])
         self.segment.alltoall(source.data_ptr(), matrix, target.data_ptr())
 
     def scatter_reduced(
-        self, source: Chain, start: int, counts: Sequence[int], target: Tensor, how: Reduction
+        self, source: TensorList, start: int, counts: Sequence[int], target: Tensor, how: Reduction
     ) -> None:
-        recipe = native.recipe(how, source.dtype, target.dtype)
+        reduction = native.reduction(how, source.dtype, target.dtype)
         self.segment.reducescatter(
-            recipe, source.spans, start, native.words(counts), target.data_ptr()
+            reduction, source.spans, start, native.words(counts), target.data_ptr()
         )
 
     def gather_into(
-        self, source: Tensor | None, counts: Sequence[int], target: Chain, start: int
+        self, source: Tensor | None, counts: Sequence[int], target: TensorList, start: int
     ) -> None:
         address = 0 if source is None else source.data_ptr()
         self.segment.allgather(
@@ -102,12 +102,12 @@ class Solo:
 
     def allreduce(self, sources: list[Tensor], targets: list[Tensor], how: Reduction) -> None:
         for source, target in zip(sources, targets, strict=True):
-            fold(target, [source], how)
+            reduce_into(target, [source], how)
 
     def reducescatter(
         self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
     ) -> None:
-        fold(target, [source], how)
+        reduce_into(target, [source], how)
 
     def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
         target.view(-1).copy_(source.view(-1))
@@ -119,13 +119,13 @@ class Solo:
         target.view(-1).copy_(source.view(-1))
 
     def scatter_reduced(
-        self, source: Chain, start: int, counts: Sequence[int], target: Tensor, how: Reduction
+        self, source: TensorList, start: int, counts: Sequence[int], target: Tensor, how: Reduction
     ) -> None:
         for piece, place in source.beside(start, target):
-            fold(place, [piece], how)
+            reduce_into(place, [piece], how)
 
     def gather_into(
-        self, source: Tensor | None, counts: Sequence[int], target: Chain, start: int
+        self, source: Tensor | None, counts: Sequence[int], target: TensorList, start: int
     ) -> None:
         if source is not None:
             for piece, value in target.beside(start, source):

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from roundel._transport.cpu import segment
-from roundel._transport.cuda.channels import Board
+from roundel._transport.cuda.channels import SharedChannel
 
 _PEER_ACCESS, _DEVICE_MAP, _AT_LEAST = 1, 2, 0  # Flags of the driver's calls.
 _WRAP = 2**32  # Counters are compared in a circle.
@@ -76,7 +76,7 @@ class SharedGpu:
             self._undo.callback(os.close, fd)
         return offer
 
-    def accept(self, offers: list[dict[str, Any]], crowded: bool) -> Board:
+    def accept(self, offers: list[dict[str, Any]], crowded: bool) -> SharedChannel:
         first, size = offers[0], self._size
         self._segment = segment.attach(
             first["segment"], self._rank, size, self._slot_bytes, crowded
@@ -96,7 +96,7 @@ class SharedGpu:
                 _call("cuIpcOpenMemHandle_v2", byref(address := c_uint64()), handle, _PEER_ACCESS)
                 self._undo.callback(_call, "cuIpcCloseMemHandle", address)
             slots.append(self._wrap(address.value))
-        return Board(self._rank, slots, self._meet)
+        return SharedChannel(self._rank, slots, self._meet)
 
     def _wrap(self, address: int) -> Tensor:
         layout = {"shape": self._shape, "typestr": "|u1", "data": (address, False), "version": 2}

@@ -14,13 +14,13 @@ from typing import Any
 import psutil
 import torch
 
-from roundel._transport.cuda.channels import Parcels
+from roundel._transport.cuda.channels import Messages
 
 _BYTE, _IN_PROGRESS = 1, 7  # ncclUint8, ncclInProgress
 _FLUSH_SECONDS = 5.0
 
 
-class _Ticket(ctypes.Structure):
+class _UniqueId(ctypes.Structure):
     _fields_ = (("data", ctypes.c_ubyte * 128),)
 
 
@@ -59,24 +59,24 @@ def listen_at(address: str) -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
 
 
-def issue_ticket() -> str:
+def new_unique_id() -> str:
     """Called by one rank. The others need the result to connect."""
-    _check(_library().ncclGetUniqueId(byref(ticket := _Ticket())))
-    return bytes(ticket).hex()
+    _check(_library().ncclGetUniqueId(byref(unique_id := _UniqueId())))
+    return bytes(unique_id).hex()
 
 
 class Communicator:
     """Made by all of its ranks together, each on its own GPU. That cannot be interrupted."""
 
-    def __init__(self, ticket: str, rank: int, size: int, stream: torch.cuda.Stream) -> None:
+    def __init__(self, unique_id: str, rank: int, size: int, stream: torch.cuda.Stream) -> None:
         self._stream = stream
         self._lock = threading.Lock()  # Keeps the handle from being freed during a call.
         self._handle: c_void_p | None = c_void_p()
         torch.cuda.set_device(stream.device)
-        unique = _Ticket.from_buffer_copy(bytes.fromhex(ticket))
+        unique = _UniqueId.from_buffer_copy(bytes.fromhex(unique_id))
         _check(_library().ncclCommInitRank(byref(self._handle), size, unique, rank))
 
-    def carry(self, sends: Parcels, receives: Parcels) -> None:
+    def send_recv(self, sends: Messages, receives: Messages) -> None:
         """Queue the messages on the stream."""
         nccl, stream = _library(), self._stream.cuda_stream
         with self._lock:
@@ -84,8 +84,8 @@ class Communicator:
                 raise ConnectionError("NCCL was aborted")
             _check(nccl.ncclGroupStart())
             try:
-                for call, parcels in ((nccl.ncclSend, sends), (nccl.ncclRecv, receives)):
-                    for data, peer in parcels:
+                for call, messages in ((nccl.ncclSend, sends), (nccl.ncclRecv, receives)):
+                    for data, peer in messages:
                         _check(call(data.data_ptr(), data.numel(), _BYTE, peer, handle, stream))
             finally:
                 _check(nccl.ncclGroupEnd())

@@ -5,8 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from roundel._transport.cuda.channels import Board, Courier, Fabric, Relay, Wired
-from roundel._transport.cuda.route import Tiers
+from roundel._transport.cuda.channels import (
+    Channel,
+    MessageChannel,
+    RelayChannel,
+    SendRecv,
+    SharedChannel,
+)
+from roundel._transport.cuda.route import Hierarchy
 
 _SLOT_RATIO = 256  # A GPU's outbox against a CPU's slot, which has to stay in cache.
 _LARGEST_OUTBOX = 256 * 2**20
@@ -33,8 +39,8 @@ class Topology(NamedTuple):
         """From each rank's GPU and host, and ROUNDEL_HIERARCHICAL_ALLREDUCE."""
         by_gpu, by_host = _grouped(gpus), _grouped(hosts)
         # Where GPUs are shared, they are the lower level already.
-        tiered = hierarchical and 1 < len(by_host) < len(by_gpu) == len(gpus)
-        return cls(by_gpu, by_host if tiered else None, hierarchical is False)
+        hierarchical = hierarchical and 1 < len(by_host) < len(by_gpu) == len(gpus)
+        return cls(by_gpu, by_host if hierarchical else None, hierarchical is False)
 
     @property
     def size(self) -> int:
@@ -57,33 +63,44 @@ class Topology(NamedTuple):
     def gpu_of(self, rank: int) -> int:
         return next(number for number, ranks in enumerate(self.gpus) if rank in ranks)
 
-    def board_shape(self, slot_bytes: int) -> tuple[int, int]:
+    def shared_shape(self, slot_bytes: int) -> tuple[int, int]:
         """How many outboxes a rank on a shared GPU has, and the bytes in any rank's outbox."""
         relayed = self.needs_ipc and self.needs_nccl
         least = 256 * self.size * (self.size if relayed else 1)  # An aligned cut for each rank.
         return 3 if relayed else 2, max(min(slot_bytes * _SLOT_RATIO, _LARGEST_OUTBOX), least)
 
-    def weave(
-        self, rank: int, board: Board | None, courier: Courier, device: torch.device, capacity: int
-    ) -> tuple[Fabric, Tiers | None]:
-        """The fabric of all ranks, and the hierarchy if there is one.
+    def channels(
+        self,
+        rank: int,
+        shared_channel: SharedChannel | None,
+        send_recv: SendRecv,
+        device: torch.device,
+        capacity: int,
+    ) -> tuple[Channel, Hierarchy | None]:
+        """The channel of all ranks, and the hierarchy if there is one.
 
-        `board` is that of this rank's GPU, if `needs_ipc`. The courier numbers GPUs.
+        `shared_channel` is that of this rank's GPU, if `needs_ipc`. `send_recv` numbers GPUs.
         """
 
-        def wired(own: int, peers: Sequence[int]) -> Wired:
-            return Wired(peers.index(own), peers, courier, device, capacity)
+        def by_messages(own: int, peers: Sequence[int]) -> MessageChannel:
+            return MessageChannel(peers.index(own), peers, send_recv, device, capacity)
 
         gpu, everyone = self.gpu_of(rank), range(len(self.gpus))
-        if board and not self.needs_nccl:
-            return board, None
-        if board:
-            across = None if board.rank else wired(gpu, everyone)
-            tiers = Tiers(board, across, 1, list(map(len, self.gpus)), gpu)
-            return Relay(rank, self.gpus, board, courier), None if self.flat else tiers
+        if shared_channel and not self.needs_nccl:
+            return shared_channel, None
+        if shared_channel:
+            across = None if shared_channel.rank else by_messages(gpu, everyone)
+            hierarchy = Hierarchy(shared_channel, across, 1, list(map(len, self.gpus)), gpu)
+            return RelayChannel(
+                rank, self.gpus, shared_channel, send_recv
+            ), None if self.flat else hierarchy
         if not self.hosts:
-            return wired(rank, everyone), None
+            return by_messages(rank, everyone), None
         number, own = next((n, host) for n, host in enumerate(self.hosts) if rank in host)
-        sizes, lane = list(map(len, self.hosts)), own.index(rank)
-        across = wired(rank, [host[lane] for host in self.hosts]) if lane < min(sizes) else None
-        return wired(rank, everyone), Tiers(wired(rank, own), across, min(sizes), sizes, number)
+        sizes, rail = list(map(len, self.hosts)), own.index(rank)
+        across = (
+            by_messages(rank, [host[rail] for host in self.hosts]) if rail < min(sizes) else None
+        )
+        return by_messages(rank, everyone), Hierarchy(
+            by_messages(rank, own), across, min(sizes), sizes, number
+        )

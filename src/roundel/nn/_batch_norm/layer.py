@@ -143,11 +143,11 @@ class SyncBatchNorm(_BatchNorm):
         )
         return self._pool([Share(kernels.dense(x), weight, bias)], None)[0]
 
-    def _pool(self, shares: list[Share], replicas: threads.Crew | None) -> list[Tensor]:
+    def _pool(self, shares: list[Share], replicas: threads.ReplicaThreads | None) -> list[Tensor]:
         original: SyncBatchNorm | None = vars(self).get("_original")
         if original is None:
             return self._normalize(shares, replicas)
-        if not threads.seated():
+        if not threads.in_replica():
             raise RuntimeError(
                 f"A replica of {original._label()} was called where it cannot meet the others. "
                 "Use roundel.nn.DataParallel instead of PyTorch's, and put activation "
@@ -155,15 +155,17 @@ class SyncBatchNorm(_BatchNorm):
             )
         with_gradients = torch.is_grad_enabled()
 
-        def work(offers: list[list[Share]], replicas: threads.Crew) -> list[list[Tensor]]:
+        def work(offers: list[list[Share]], replicas: threads.ReplicaThreads) -> list[list[Tensor]]:
             with torch.set_grad_enabled(with_gradients):
                 outputs = iter(original._pool([s for offer in offers for s in offer], replicas))
             return [list(islice(outputs, len(offer))) for offer in offers]
 
-        outputs: list[Tensor] = threads.meet(original, original._label, work, shares)
+        outputs: list[Tensor] = threads.pool(original, original._label, work, shares)
         return outputs
 
-    def _normalize(self, shares: Sequence[Share], replicas: threads.Crew | None) -> list[Tensor]:
+    def _normalize(
+        self, shares: Sequence[Share], replicas: threads.ReplicaThreads | None
+    ) -> list[Tensor]:
         ranks = self._ranks()
         if ranks and self._path is None:  # No sooner: only now is every rank sure to be here.
             for layer, path in _paths_around(self).items():

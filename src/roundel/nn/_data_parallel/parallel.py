@@ -12,7 +12,7 @@ from roundel._job import lifecycle
 from roundel.nn import _nested
 from roundel.nn._data_parallel import batches
 from roundel.nn._data_parallel.replicas import replicate
-from roundel.nn._data_parallel.threads import Crew
+from roundel.nn._data_parallel.threads import ReplicaThreads
 from roundel.nn._transfer import Device, move, resolve, trusted
 
 
@@ -68,7 +68,7 @@ class DataParallel(nn.DataParallel):
         else:
             replicas = replicate(self.module, devices[: len(calls)])
             tasks = list(map(_task, replicas, calls, devices))
-            outputs = Crew(tasks, lambda i: f"replica {i} on {devices[i]}").run()
+            outputs = ReplicaThreads(tasks, lambda i: f"replica {i} on {devices[i]}").run()
         if len(devices) == 1:
             return _nested.replace(outputs[0], lambda tensor: move(tensor, target), "output")
         return batches.gather(outputs, target, self.dim)

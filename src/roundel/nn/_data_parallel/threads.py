@@ -1,7 +1,7 @@
-"""The threads of one DataParallel call, and the meetings at which they pool a layer's work.
+"""The threads of one DataParallel call, and the barriers at which they pool a layer's work.
 
 Replicas only hand in their tensors. The caller's thread does the pooled work, as one autograd
-node. So backward needs no meeting, which on a shared autograd thread could never take place, and
+node. So backward needs no barrier, which on a shared autograd thread could never take place, and
 collectives come from a thread that the engine's deadlock check already watches.
 """
 
@@ -21,7 +21,7 @@ _local = threading.local()
 class _Offer(NamedTuple):
     key: object
     label: Callable[[], str]
-    work: Callable[[list[Any], "Crew"], Sequence[Any]]
+    work: Callable[[list[Any], "ReplicaThreads"], Sequence[Any]]
     value: Any
 
 
@@ -30,37 +30,37 @@ class _Ended(NamedTuple):
     error: BaseException | None
 
 
-class _Dismissed(BaseException):
-    """Unwinds a replica whose meeting will not take place."""
+class _Cancelled(BaseException):
+    """Unwinds a replica whose barrier the others will not reach."""
 
 
-def seated() -> bool:
+def in_replica() -> bool:
     """Whether this thread runs a replica."""
-    return hasattr(_local, "seat")
+    return hasattr(_local, "replica")
 
 
-def meet(
+def pool(
     key: object,
     label: Callable[[], str],
-    work: Callable[[list[Any], "Crew"], Sequence[Any]],
+    work: Callable[[list[Any], "ReplicaThreads"], Sequence[Any]],
     value: Any,
 ) -> Any:
     """Wait until every replica has brought a value for `key`; return this one's part of `work`."""
-    crew, index = _local.seat
-    if not crew.dismissed:
-        crew.news.put((index, _Offer(key, label, work, value)))
-        answer = crew.answers[index].get()
-        if answer is not _Dismissed:
+    threads, index = _local.replica
+    if not threads.cancelled:
+        threads.news.put((index, _Offer(key, label, work, value)))
+        answer = threads.answers[index].get()
+        if answer is not _Cancelled:
             return answer
-    raise _Dismissed
+    raise _Cancelled
 
 
-class Crew:
+class ReplicaThreads:
     def __init__(self, tasks: Sequence[Callable[[], Any]], label: Callable[[int], str]) -> None:
         self.news: SimpleQueue[tuple[int, _Offer | _Ended]] = SimpleQueue()
         self.answers: list[SimpleQueue[Any]] = [SimpleQueue() for _ in tasks]
-        self.dismissed = False
-        self.link: Tensor | None = None  # An output of the last meeting, for the next to depend on.
+        self.cancelled = False
+        self.link: Tensor | None = None  # An output of the last pooling, for the next to depend on.
         self._tasks = tasks
         self._label = label
         self._callers_gpu = device.current_index()
@@ -75,23 +75,23 @@ class Crew:
                 )
                 thread.start()
                 threads.append(thread)
-            return self._chair()
+            return self._coordinate()
         finally:
-            self.dismissed = True
+            self.cancelled = True
             for answers in self.answers:
-                answers.put(_Dismissed)
+                answers.put(_Cancelled)
             for thread in threads:
                 thread.join()
 
     def _serve(self, index: int) -> None:
-        _local.seat = self, index
+        _local.replica = self, index
         device.work_for(self._callers_gpu)
         try:
             self.news.put((index, _Ended(self._tasks[index](), None)))
         except BaseException as error:
             self.news.put((index, _Ended(None, error)))
 
-    def _chair(self) -> list[Any]:
+    def _coordinate(self) -> list[Any]:
         while True:
             arrived = dict(self.news.get() for _ in self._tasks)
             states = [arrived[index] for index in range(len(arrived))]
@@ -103,12 +103,12 @@ class Crew:
             if not offers:
                 return [state.value for state in states]
             if len(offers) < len(states) or any(o.key != offers[0].key for o in offers):
-                raise self._parted(states)
+                raise self._diverged(states)
             results = offers[0].work([offer.value for offer in offers], self)
             for answers, result in zip(self.answers, results, strict=True):
                 answers.put(result)
 
-    def _parted(self, states: Sequence[_Offer | _Ended]) -> MismatchError:
+    def _diverged(self, states: Sequence[_Offer | _Ended]) -> MismatchError:
         rows = "\n".join(
             f"  {self._label(index)}: "
             + (f"waits in {state.label()}" if isinstance(state, _Offer) else "has returned")

@@ -25,23 +25,23 @@ def placement_report(model: nn.Module, /, *args: Any, **kwargs: Any) -> Placemen
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"placement_report takes a module and its inputs, not {model!r:.80}.")
-    survey = _Survey()
+    recording = _Recording()
     with contextlib.ExitStack() as stack, torch.no_grad():
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):  # Those take no hooks.
-                survey.watch(name, module, stack)
+                recording.watch(name, module, stack)
         model(*args, **kwargs)
     for name, module in model.named_modules():  # Others may use its weights without calling it.
-        if name not in survey.rows and (weights := [w for _, w in own_weights(module)]):
-            survey.note(name, module, "weights", weights)
+        if name not in recording.rows and (weights := [w for _, w in own_weights(module)]):
+            recording.note(name, module, "weights", weights)
     rows = (
         ModulePlacement(name, kind, **{column: tuple(found) for column, found in columns.items()})
-        for name, (kind, columns) in survey.rows.items()
+        for name, (kind, columns) in recording.rows.items()
     )
-    return PlacementReport(tuple(rows), tuple(survey.copies))
+    return PlacementReport(tuple(rows), tuple(recording.copies))
 
 
-class _Survey:
+class _Recording:
     def __init__(self) -> None:
         self.rows: dict[str, tuple[str, dict[str, list[str]]]] = {}
         self.copies: list[Copy] = []

@@ -15,7 +15,7 @@ from roundel.nn._sharded import clipping, seeded
 from roundel.nn._sharded.layout import Layout, Spread
 
 
-class Cut(NamedTuple):
+class Shard(NamedTuple):
     """A shard is `span` of axis `dim`, which has `length` entries in the whole tensor."""
 
     dim: int
@@ -54,7 +54,7 @@ class ShardedLayer(nn.Module):
             raise ValueError(f"{self._label} needs sizes of at least 1.")
         self._layout = Layout.of(spread, self._label)
         self._calls = 0
-        shape = Cut(self._dim, self._length, self.shard).part([out_features, in_features])
+        shape = Shard(self._dim, self._length, self.shard).part([out_features, in_features])
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.register_parameter(
             "bias", nn.Parameter(self.weight.new_empty(shape[0])) if bias else None
@@ -82,15 +82,15 @@ class ShardedLayer(nn.Module):
 
     @torch.no_grad()
     def _copy_from_rank_0(self, name: str, dense: Tensor) -> None:
-        layout, cut = self._layout, self._cuts().get(name)
-        for position in range(layout.size if cut else 1):
+        layout, shard = self._layout, self._shards().get(name)
+        for position in range(layout.size if shard else 1):
             part = dense
-            if cut:
-                part = cut._replace(span=span_of(cut.length, position, layout.size)).of(dense)
+            if shard:
+                part = shard._replace(span=span_of(shard.length, position, layout.size)).of(dense)
             if layout.job_size > 1:  # Rank 0 may be the only one that has loaded trained weights.
                 label, context = f"from_linear {name}", {"the layer": self._label}
                 (part,) = start.broadcast([part], 0, name=label, context=context).wait()  # type: ignore[arg-type]
-            if not cut or position == layout.position:
+            if not shard or position == layout.position:
                 getattr(self, name).copy_(part)
 
     @torch.no_grad()
@@ -126,17 +126,17 @@ class ShardedLayer(nn.Module):
         shard = f"{self.shard.start}:{self.shard.stop}"
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {shard=!s}"
 
-    def _cuts(self, layout: Layout | None = None) -> dict[str, Cut]:
+    def _shards(self, layout: Layout | None = None) -> dict[str, Shard]:
         """The parameters that are shards, as they are or as they would be under `layout`."""
-        cut = Cut(self._dim, self._length, (layout or self._layout).span(self._length))
+        shard = Shard(self._dim, self._length, (layout or self._layout).span(self._length))
         names = ("weight", "bias") if self._dim == 0 else ("weight",)
-        return {name: cut for name in names if self._parameters.get(name) is not None}
+        return {name: shard for name in names if self._parameters.get(name) is not None}
 
-    def _recut(self, layout: Layout) -> None:
+    def _reshard(self, layout: Layout) -> None:
         """Take the shapes of `layout`, with unset values. The parameters stay the same objects."""
-        for name, cut in self._cuts(layout).items():
+        for name, shard in self._shards(layout).items():
             parameter = getattr(self, name)
-            shape, dtype, parameter.grad = cut.part(parameter.shape), parameter.dtype, None
+            shape, dtype, parameter.grad = shard.part(parameter.shape), parameter.dtype, None
             # Only a change of dtype makes autograd forget the shape that old graphs recorded.
             parameter.data = parameter.new_empty(0, dtype=torch.complex64)
             parameter.data = parameter.new_empty(shape, dtype=dtype)
@@ -145,7 +145,7 @@ class ShardedLayer(nn.Module):
 
     def _mark(self) -> None:
         """PyTorch replaces parameters in several ways, and each of them drops the mark."""
-        for name in self._cuts():
+        for name in self._shards():
             set_locality(getattr(self, name), Locality(self._layout.replicas, self._layout.shards))
         if self._layout.size > 1:
             clipping.watch(self)
@@ -181,12 +181,12 @@ class ShardedLayer(nn.Module):
         """Takes this rank's shard or the whole tensor, and refuses another rank's shard."""
         own = self.shard.start, self.shard.stop
         saved = tuple(local_metadata.get("shard", own))
-        for name, cut in self._cuts().items():
+        for name, shard in self._shards().items():
             value, shape = state_dict.get(prefix + name), getattr(self, name).shape
             if not isinstance(value, Tensor):
                 continue
-            if list(value.shape) == cut.whole(shape):
-                part = cut.of(value)
+            if list(value.shape) == shard.whole(shape):
+                part = shard.of(value)
                 keeps = local_metadata.get("assign_to_params_buffers") and part.shape != value.shape
                 state_dict[prefix + name] = part.contiguous().clone() if keeps else part
             elif saved != own:

@@ -75,7 +75,7 @@ def _groups(job: Job, spread: Spread, what: str) -> list[tuple[int, ...]]:
     if isinstance(spread, ProcessSet):
         named = allgather_object(tuple(spread.ranks or ()), name="roundel.nn process sets")
     elif spread == "host":
-        named = [tuple(job.roster.neighbours(rank)) for rank in range(job.size)]
+        named = [tuple(job.rank_table.neighbours(rank)) for rank in range(job.size)]
     else:
         raise TypeError(f'{what}: process_set must be a ProcessSet or "host", not {spread!r:.80}.')
     groups = sorted(set(named))

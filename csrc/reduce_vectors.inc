@@ -83,7 +83,7 @@ struct Float16 {
 };
 
 template <class In, class Out>
-struct Fold {
+struct Reducer {
   using Scalar = std::conditional_t<(sizeof(typename In::Scalar) > sizeof(typename Out::Scalar)),
                                     typename In::Scalar, typename Out::Scalar>;
   static constexpr size_t kLanes = sizeof(typename In::Wide) / sizeof(typename In::Scalar);
@@ -121,10 +121,10 @@ struct Fold {
     }
   }
 
-  // Fold `Unroll` vectors of `lanes` elements each, starting at element `at`. The usual case, a
+  // Reduce `Unroll` vectors of `lanes` elements each, starting at element `at`. The usual case, a
   // sum with no factor on its inputs, is compiled apart, since the branches cost as much as the work.
   template <int Unroll, bool PlainSum>
-  static INLINE void block(const Recipe& r, const Operands& o, size_t at, size_t lanes) {
+  static INLINE void block(const Reduction& r, const Operands& o, size_t at, size_t lanes) {
     Sum total[Unroll];
     if constexpr (PlainSum) load(o.in[0] + at * kInBytes, lanes, total);
     for (int k = PlainSum; k < o.inputs; ++k) {
@@ -163,7 +163,7 @@ struct Fold {
   }
 
   // By value: the stores may alias anything, and would force both to be read again.
-  static void run(const Recipe r, const Operands o, size_t count) {
+  static void run(const Reduction r, const Operands o, size_t count) {
     size_t at = 0;
     if (r.op == Op::Sum && r.prescale == 1 && !o.weights) {
       for (; at + 4 * kLanes <= count; at += 4 * kLanes) block<4, true>(r, o, at, kLanes);
@@ -174,37 +174,37 @@ struct Fold {
 };
 
 template <class T>
-void fold_same(const Recipe& r, const Operands& o, size_t count) {
+void reduce_same(const Reduction& r, const Operands& o, size_t count) {
   using Codec = Plain<T, VECTOR_BYTES / sizeof(T)>;
-  Fold<Codec, Codec>::run(r, o, count);
+  Reducer<Codec, Codec>::run(r, o, count);
 }
 
 template <class In>
-void fold_from(const Recipe& r, const Operands& o, size_t count) {
+void reduce_from(const Reduction& r, const Operands& o, size_t count) {
   switch (r.out) {
-    case Dtype::F16: return Fold<In, Float16>::run(r, o, count);
-    case Dtype::BF16: return Fold<In, BFloat16>::run(r, o, count);
-    case Dtype::F32: return Fold<In, Plain<float, kFloats>>::run(r, o, count);
-    default: return Fold<In, Plain<double, kFloats>>::run(r, o, count);
+    case Dtype::F16: return Reducer<In, Float16>::run(r, o, count);
+    case Dtype::BF16: return Reducer<In, BFloat16>::run(r, o, count);
+    case Dtype::F32: return Reducer<In, Plain<float, kFloats>>::run(r, o, count);
+    default: return Reducer<In, Plain<double, kFloats>>::run(r, o, count);
   }
 }
 
 // Real floating types with any scaling, and integers with none.
-void fold(const Recipe& r, const Operands& o, size_t count) {
+void reduce_vectors(const Reduction& r, const Operands& o, size_t count) {
   switch (r.in) {
-    case Dtype::U8: return fold_same<uint8_t>(r, o, count);
-    case Dtype::I8: return fold_same<int8_t>(r, o, count);
-    case Dtype::U16: return fold_same<uint16_t>(r, o, count);
-    case Dtype::I16: return fold_same<int16_t>(r, o, count);
-    case Dtype::U32: return fold_same<uint32_t>(r, o, count);
-    case Dtype::I32: return fold_same<int32_t>(r, o, count);
-    case Dtype::U64: return fold_same<uint64_t>(r, o, count);
-    case Dtype::I64: return fold_same<int64_t>(r, o, count);
-    case Dtype::F16: return fold_from<Float16>(r, o, count);
-    case Dtype::BF16: return fold_from<BFloat16>(r, o, count);
-    case Dtype::F32: return fold_from<Plain<float, kFloats>>(r, o, count);
+    case Dtype::U8: return reduce_same<uint8_t>(r, o, count);
+    case Dtype::I8: return reduce_same<int8_t>(r, o, count);
+    case Dtype::U16: return reduce_same<uint16_t>(r, o, count);
+    case Dtype::I16: return reduce_same<int16_t>(r, o, count);
+    case Dtype::U32: return reduce_same<uint32_t>(r, o, count);
+    case Dtype::I32: return reduce_same<int32_t>(r, o, count);
+    case Dtype::U64: return reduce_same<uint64_t>(r, o, count);
+    case Dtype::I64: return reduce_same<int64_t>(r, o, count);
+    case Dtype::F16: return reduce_from<Float16>(r, o, count);
+    case Dtype::BF16: return reduce_from<BFloat16>(r, o, count);
+    case Dtype::F32: return reduce_from<Plain<float, kFloats>>(r, o, count);
     default:
-      if (r.out == Dtype::F64) return fold_same<double>(r, o, count);
-      return fold_from<Plain<double, kFloats>>(r, o, count);
+      if (r.out == Dtype::F64) return reduce_same<double>(r, o, count);
+      return reduce_from<Plain<double, kFloats>>(r, o, count);
   }
 }
