@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import roundel
-from roundel._training import replicas
+from roundel._training.checks import replicas
 from roundel._training.optimizer import wrap
 from roundel._training.options import Options
 from tests.support.ranks import Job, Pool

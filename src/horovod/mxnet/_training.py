@@ -19,7 +19,7 @@ from roundel._collectives.compression import Cast, Compressor
 from roundel._collectives.handle import Handle
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._log import log
-from roundel._training import replicas
+from roundel._training.checks import replicas
 from roundel._training.options import Options, whole_number
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from roundel._bench import harness, report, timing
 from roundel._job import lifecycle
-from roundel._training import replicas
+from roundel._training.checks import replicas
 from roundel._training.optimizer import DistributedOptimizer
 from roundel._training.options import Options
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from roundel._collectives import start
-from roundel._training import replicas
+from roundel._training.checks import replicas
 from roundel._training.reducer import Reducer
 
 

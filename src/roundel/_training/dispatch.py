@@ -11,7 +11,7 @@ from roundel._collectives.handle import Handle
 from roundel._collectives.process_set import ProcessSet
 from roundel._collectives.routine import Routine, plain
 from roundel._kernels.reduction import FLOAT_TYPES
-from roundel._training.finite import Watch
+from roundel._training.checks.finite import Watch
 from roundel._training.internals import unshared
 from roundel._training.options import Options
 from roundel._training.plan import Bucket, Slot

@@ -22,8 +22,8 @@ from roundel._collectives.objects import gather_objects
 from roundel._collectives.routine import Routine
 from roundel._collectives.start import Context
 from roundel._errors import MismatchError, RoundelError, by_rank
+from roundel._training.checks.finite import Watch
 from roundel._training.dispatch import Dispatcher, all_go_in_place, goes_in_place
-from roundel._training.finite import Watch
 from roundel._training.options import Options
 from roundel._training.plan import Bucket, Plan, Slot
 from roundel._training.sparse import reduce_sparse

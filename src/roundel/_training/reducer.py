@@ -26,7 +26,8 @@ from roundel._errors import MismatchError
 from roundel._job import lifecycle
 from roundel._job.job import Job
 from roundel._log import log
-from roundel._training import internals, locality, replicas
+from roundel._training import internals, locality
+from roundel._training.checks import replicas
 from roundel._training.countdown import Countdown
 from roundel._training.internals import graph_task
 from roundel._training.options import Options

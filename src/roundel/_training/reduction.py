@@ -8,10 +8,10 @@ from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet
 from roundel._errors import by_rank
 from roundel._log import log
-from roundel._training import replicas
 from roundel._training.carry import Carry
+from roundel._training.checks import replicas
+from roundel._training.checks.finite import Watch, overflow_together
 from roundel._training.exchange import Exchange
-from roundel._training.finite import Watch, overflow_together
 from roundel._training.locality import locality_of
 from roundel._training.options import Options
 from roundel._training.plan import Bucket, Plan, Slot

@@ -14,7 +14,7 @@ from roundel._collectives import sparse, start
 from roundel._collectives.ops import Sum
 from roundel._collectives.process_set import ProcessSet
 from roundel._engine.engine import Engine
-from roundel._training import replicas
+from roundel._training.checks import replicas
 from roundel._training.options import Options as Reduction
 from roundel.checkpoint._format import CheckpointError
 from roundel.kvstore import _two_bit

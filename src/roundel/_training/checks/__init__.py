@@ -1,0 +1,1 @@
+"""Checks that run during training: non-finite gradients, and replicas that differ."""
