@@ -2,10 +2,12 @@
 
 import atexit
 import contextlib
+import ctypes
 import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,9 +27,21 @@ def describe_exit(code: int) -> str:
 def at_exit(leave: Callable[[str | None], object]) -> None:
     """Call `leave` when the interpreter exits, with words for an uncaught exception if any.
 
-    After one, that cannot wait for the program's other threads to end: peers are waiting.
+    After such an exception, the call does not wait for the program's other threads to end,
+    because peers are waiting. If `leave` raises, the error is printed and the exit status is 1.
     """
-    atexit.register(lambda: leave(uncaught_error()))
+
+    def leave_or_fail() -> None:
+        try:
+            leave(uncaught_error())
+        except Exception:
+            traceback.print_exc()
+            # Python ignores a failed exit handler. This has the C library call _exit(1) once
+            # Python has run the other handlers and closed the program's files.
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+    atexit.register(leave_or_fail)
     with contextlib.suppress(RuntimeError):  # The exit has begun already.
         register: Any = getattr(threading, "_register_atexit")  # noqa: B009
         register(lambda: (how := uncaught_error()) and leave(how))

@@ -55,8 +55,7 @@ class Session:
             self.job.close_group(members._engine)
 
     def close(self, how: str | None = None) -> None:
-        for error in self.job.close(how):
-            _log.log.warning("%s", error)
+        self.job.close(how)
 
 
 def _close(session: "weakref.ref[Session]", how: str | None) -> None:

@@ -6,7 +6,8 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 
@@ -23,6 +24,7 @@ from roundel._health.forming import FIRST_BARRIER, FormingGroup
 from roundel._health.watchdog import Watchdog
 from roundel._job.transports import assemble
 from roundel._kernels import native
+from roundel._log import log
 from roundel._rendezvous.ranks import RankInfo, RankTable, own_info
 from roundel._rendezvous.rendezvous import Rendezvous, swap
 from roundel._settings import Settings
@@ -45,6 +47,10 @@ class Job:
         self.settings = settings
         self.rank, self.size = rendezvous.rank, rendezvous.size
         self.closed = False
+        self.before_shutdown: list[Callable[[], object]] = []
+        """Called in order by a clean `close`, while collectives still work."""
+        self.attachments: dict[Any, Any] = {}
+        """State that upper layers keep for as long as this job lasts."""
         self._numbers = itertools.count()
         self._control = ControlPlane()
         try:
@@ -157,13 +163,20 @@ class Job:
     def _engines(self) -> list[Engine]:
         return [group for group in self.watchdog.engines.values() if isinstance(group, Engine)]
 
-    def close(self, how: str | None = None) -> list[BaseException]:
-        """Leave the job, and return the errors of the queued operations that could not finish.
+    def close(self, how: str | None = None) -> None:
+        """Leave the job, after the `before_shutdown` calls and the operations that are queued.
 
-        With `how`, the words that peers will use for this rank's end, nothing is waited for.
+        With `how`, the words that peers will use for this rank's end, leave at once instead.
+        The rank leaves even if one of those calls raises, and the error is raised afterwards.
         """
+        with contextlib.ExitStack() as steps:  # It runs every step, last in first out.
+            steps.callback(self._leave, how)
+            while self.before_shutdown and not (how or self.closed):
+                steps.callback(self.before_shutdown.pop())
+
+    def _leave(self, how: str | None) -> None:
         if self.closed:
-            return []
+            return
         self.closed = True
         engines = self._engines()
         queued = [] if how else [(e, r) for e in engines for r in e.announce_leaving()]
@@ -175,7 +188,9 @@ class Job:
             for engine in engines:
                 engine.close(_SHUT_DOWN)
             self.watchdog.stop(how)
-        return [request.error for _, request in queued if request.error]
+        for _, request in queued:
+            if request.error:
+                log.warning("%s", request.error)
 
     def _disown(self) -> None:
         """In a forked child, which has none of the threads and must not speak for the rank."""

@@ -75,8 +75,7 @@ def leave(how: str | None) -> None:
         if _job is None or _pid != os.getpid():
             return
         try:
-            for error in _job.close(how):
-                _log.log.warning("%s", error)
+            _job.close(how)
         finally:
             _job = None
             for process_set in _sets.values():
