@@ -1,4 +1,8 @@
-"""Finds out whether the ranks hold the same weights and options, and names what differs."""
+"""Finds out whether the ranks hold the same weights and options, and names what differs.
+
+A replica is one rank's copy of the model. A full check compares a checksum of every tensor, and
+reads all the weights. A sampled check compares a few elements of each, and so can be frequent.
+"""
 
 import numbers
 import zlib
@@ -11,18 +15,29 @@ from torch import Tensor
 from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._engine.request import hash64
-from roundel._errors import by_rank
+from roundel._errors import MismatchError, by_rank
+from roundel._log import log
 from roundel._transport.tensor_list import as_bytes
 
-_COLUMNS = 509  # A prime, so that exchanging two rows of a weight matrix changes the sums.
+SAMPLE_EVERY = 8
+"""Steps between sampled checks. With one more for the samples to travel, that is under ten."""
+
+# Both are primes, so that they share no period with the rows of a weight matrix.
+_SAMPLES, _COLUMNS = 61, 509
 _ROW_BYTES = 8 * _COLUMNS
 
 Named = Sequence[tuple[str, Tensor]]
+Checksums = Mapping[str, int]
 
 
 def check_is_due(steps_taken: int, every: int = 100) -> bool:
     """The second step is checked too: it is the first to show optimizer state that differs."""
     return every > 0 and (steps_taken == 1 or steps_taken % every == 0)
+
+
+def sample_stride(elements: int) -> int:
+    """A sample of a flattened tensor is every so many of its elements. The number is odd."""
+    return max((elements // _SAMPLES - 1) | 1, 1)
 
 
 def _condensed(tensor: Tensor) -> Tensor:
@@ -42,6 +57,10 @@ def checksums(tensors: Iterable[Tensor]) -> list[int]:
     return [zlib.crc32(_condensed(tensor).cpu().numpy().data) for tensor in tensors]
 
 
+def checksums_by_name(tensors: Named) -> dict[str, int]:
+    return dict(zip((n for n, _ in tensors), checksums(t for _, t in tensors), strict=True))
+
+
 def spell_option(value: Any) -> str:
     """The same text for equal options, in any process."""
     if hasattr(value, "tolist"):
@@ -58,8 +77,19 @@ def spell_option(value: Any) -> str:
 
 
 def fingerprint(tensors: Named, options: Mapping[str, Any]) -> int:
-    """64 bits that are equal on ranks between which `find_difference` finds none."""
-    return hash64(repr((spell_option(options), checksums(t for _, t in tensors))).encode())
+    """64 bits that are equal on ranks whose tensors and options are."""
+    return hash64(spell_option([options, checksums_by_name(tensors)]).encode())
+
+
+def differing(tables: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The keys whose values are not the same in all the ranks' tables."""
+    tables = list(tables)
+    keys = dict.fromkeys(key for table in tables for key in table)
+    return [key for key in keys if len({table.get(key) for table in tables}) > 1]
+
+
+def and_more(names: Sequence[str]) -> str:
+    return f'"{names[0]}"' + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def find_difference(
@@ -75,32 +105,64 @@ def find_difference(
     The keys of `options` are phrases, as in 'the option "lr" of parameter group 0'.
     """
     spelled = {key: spell_option(value) for key, value in options.items()}
-    sums = dict(zip((n for n, _ in tensors), checksums(t for _, t in tensors), strict=True))
+    sums = checksums_by_name(tensors)
     everyone = gather_objects((spelled, sums), name, process_set, skip_joined=True)
-
-    def differing(part: int) -> list[str]:
-        tables = [pair[part] for pair in everyone.values()]
-        keys = dict.fromkeys(key for table in tables for key in table)
-        return [key for key in keys if len({table.get(key) for table in tables}) > 1]
-
-    if keys := differing(0):
+    if keys := differing(pair[0] for pair in everyone.values()):
         values = {rank: pair[0].get(keys[0], "not set") for rank, pair in everyone.items()}
         return (
             f"Replicas differ in {keys[0]}.\n{by_rank(values)}\n"
             "Set it alike on every rank: give schedulers a metric that is averaged over the "
-            "ranks, and call broadcast_optimizer_state() after loading a checkpoint on one."
+            "ranks, and call broadcast_optimizer_state() after loading a checkpoint on one. If "
+            "ranks run out of data at different times, call roundel.join(state=[scheduler])."
         )
-    if keys := differing(1):
+    if keys := differing(pair[1] for pair in everyone.values()):
         own = next((t.detach().to_dense() for n, t in tensors if n == keys[0]), None)
         summary = "absent"
         if own is not None:
             norm = torch.linalg.vector_norm(own if own.is_complex() else own.float()).item()
             summary = f"shape {tuple(own.shape)}, norm {norm:.7g}, checksum {sums[keys[0]]:08x}"
-        others = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
         return (
-            f'Replicas differ in the parameter "{keys[0]}"{others}.\n'
+            f"Replicas differ in the parameter {and_more(keys)}.\n"
             f"{by_rank(gather_objects(summary, name, process_set, skip_joined=True))}\n"
             f"Call {broadcasts} after building or loading the model, and make every change to "
             "the weights on all ranks."
         )
     return None
+
+
+class ReplicaCheck:
+    """Checks the replicas of one model. A difference is raised if `strict`, or else logged once.
+
+    `every` is the number of steps between full checks, or 0 for no checks of either kind.
+    """
+
+    def __init__(self, every: int, strict: bool) -> None:
+        self.every = every
+        self.strict = strict
+
+    def report(self, difference: str) -> None:
+        """Every rank must call this, since one that only logs stops checking."""
+        if self.strict:
+            raise MismatchError(difference)
+        if self.every:
+            self.every = 0
+            log.warning("%s", difference)
+
+    def is_due(self, steps_taken: int) -> bool:
+        """Whether `check` has anything to do before this step."""
+        sampled = self.every > 0 and steps_taken % SAMPLE_EVERY == 0
+        return sampled or check_is_due(steps_taken, self.every)
+
+    def check(
+        self, steps_taken: int, tensors: Named, name: str, process_set: ProcessSet, **more: str
+    ) -> None:
+        """Run the check that is due, and wait for it. `more` goes to `find_difference`."""
+        if not self.is_due(steps_taken):
+            return
+        if not check_is_due(steps_taken, self.every):
+            samples = [(n, t.reshape(-1)[:: sample_stride(t.numel())]) for n, t in tensors]
+            everyone = gather_objects(fingerprint(samples, {}), name, process_set, skip_joined=True)
+            if len(set(everyone.values())) == 1:
+                return
+        if found := find_difference(tensors, {}, name=name, process_set=process_set, **more):
+            self.report(found)
