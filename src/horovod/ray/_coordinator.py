@@ -56,7 +56,7 @@ class Coordinator:
         if set(self._ranks) == {ray.get_runtime_context().get_node_id()}:
             address = addresses.LOOPBACK
         else:
-            address = addresses.of_interface(nics) if nics else ray.util.get_node_ip_address()
+            address = addresses.towards(ray.util.get_node_ip_address(), nics)
         store, port = stores.serve(address)
         self._stores.append(store)
         return {"HOROVOD_GLOO_RENDEZVOUS_ADDR": address, "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port)}

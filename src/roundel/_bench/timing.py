@@ -5,12 +5,12 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from roundel._collectives.verbs import moving, reducing
 from roundel._job.lifecycle import current_job
+from roundel._rendezvous import addresses
 
 Contenders = Mapping[str, Callable[[], object]]
 
@@ -59,10 +59,5 @@ def start_gloo(backend: str = "gloo") -> None:
     """Make torch.distributed's default group among the job's ranks, with Gloo on its interface."""
     rendezvous = current_job("start_gloo()").rendezvous
     store = dist.PrefixStore("peer", rendezvous.store) if rendezvous.store else dist.HashStore()
-    interfaces = psutil.net_if_addrs()
-    os.environ["GLOO_SOCKET_IFNAME"] = next(
-        name
-        for name, found in interfaces.items()
-        if any(a.address == rendezvous.address for a in found)
-    )
+    os.environ["GLOO_SOCKET_IFNAME"] = addresses.interface_of(rendezvous.address)
     dist.init_process_group(backend, store=store, rank=rendezvous.rank, world_size=rendezvous.size)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import socket
 import weakref
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -16,8 +15,7 @@ from roundel._engine.engine import Engine
 from roundel._engine.request import hash64
 from roundel._exits import at_exit
 from roundel._job.job import Job
-from roundel._rendezvous import addresses
-from roundel._rendezvous.rendezvous import Rendezvous, swap
+from roundel._rendezvous.rendezvous import Rendezvous, choose_address
 from roundel._settings import Settings
 
 
@@ -27,7 +25,9 @@ class Session:
         _log.configure(settings)
         # The agent's store outlives a group, so a later one must not see this one's keys.
         store = dist.PrefixStore(str(store.add(f"generation/{rank}", 1)), store)
-        address = _address(store, rank, size, settings)
+        master = os.environ.get("MASTER_ADDR")
+        interface = settings.gloo_iface or os.environ.get("GLOO_SOCKET_IFNAME")
+        address = choose_address(store, master, rank, range(size), interface, timeout)
         self.job = Job(Rendezvous(rank, size, store, address, _endings(store, settings)), settings)
         self.world = _as_set(self.job.world)
         self._opened: Counter[str] = Counter()
@@ -67,15 +67,6 @@ def _as_set(engine: Engine) -> ProcessSet:
     members = ProcessSet(engine.ranks)
     members.process_set_id, members._engine = engine.number, engine
     return members
-
-
-def _address(store: dist.Store, rank: int, size: int, settings: Settings) -> str:
-    own, timeout = socket.gethostname(), settings.start_timeout
-    names = swap(store, "host", rank, range(size), own, timeout, lambda _: None)
-    others = [name for name in dict.fromkeys(names) if name != own]
-    if others and (master := os.environ.get("MASTER_ADDR")):
-        others.insert(0, master)
-    return addresses.choose(others, settings.gloo_iface or os.environ.get("GLOO_SOCKET_IFNAME"))
 
 
 def _endings(store: dist.Store, settings: Settings) -> dist.Store | None:

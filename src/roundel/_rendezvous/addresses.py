@@ -4,8 +4,9 @@ import contextlib
 import ipaddress
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -40,24 +41,11 @@ def resolve(name: str) -> list[str]:
 
 
 def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
-def names_loopback(name: str) -> bool:
-    """Whether `name` means "this host" wherever it is read."""
+    """Whether `address` means "this host" wherever it is read. A name is no address."""
     try:
-        return name == "localhost" or is_loopback(name)
+        return (parsed := ipaddress.ip_address(address)).is_loopback or parsed.is_unspecified
     except ValueError:
         return False
-
-
-def machine() -> str:
-    """Equal in the processes that share a loopback interface."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}"
-    except OSError:
-        return socket.gethostname()
 
 
 def is_this_host(name: str) -> bool:
@@ -112,6 +100,42 @@ def choose(others: Iterable[str], wanted: str | None) -> str:
         f"Cannot tell which network interface of {socket.gethostname()} leads to {others[0]}.\n"
         + _advice()
     )
+
+
+def towards(host: str, wanted: str | None) -> str:
+    """Where to listen in a job whose launcher is at `host`, which is loopback if all are here."""
+    return choose([] if host == "localhost" or is_loopback(host) else [host], wanted)
+
+
+class HostInfo(NamedTuple):
+    """What a rank tells its peers, so that each can choose an address that the others reach."""
+
+    machine: str  # Equal in the processes that share a loopback interface.
+    names: list[str]  # The host's name and addresses, those most likely to be reached first.
+
+    @classmethod
+    def own(cls, store_host: str | None = None) -> "HostInfo":
+        machine = name = socket.gethostname()
+        with contextlib.suppress(OSError):
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            machine = f"{name} {boot} {os.readlink('/proc/self/ns/net')}"
+        route = outward_route([store_host]) if store_host else None
+        return cls(machine, [route] if route else [name, *own_addresses()])
+
+    def choose(
+        self, peers: Sequence["HostInfo"], store_host: str | None, wanted: str | None
+    ) -> str:
+        """Loopback if all share this machine; else the way to the store, or to a distant peer."""
+        distant = next((peer.names for peer in peers if peer.machine != self.machine), None)
+        if distant is None:
+            return choose([], wanted)
+        # An address that both hosts have, such as Docker's 172.17.0.1, leads nowhere.
+        usable = [name for name in distant if name not in self.names]
+        return choose([store_host, *usable] if store_host else usable or distant, wanted)
+
+
+def interface_of(address: str) -> str:
+    return next(name for name, own in interfaces().items() if address in own)
 
 
 def of_interface(wanted: str) -> str:

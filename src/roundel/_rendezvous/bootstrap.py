@@ -6,18 +6,17 @@ import hashlib
 import operator
 import os
 import secrets
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 
-from roundel._errors import StartupError
 from roundel._rendezvous import addresses, launchers, over_mpi, stores
 from roundel._rendezvous.launchers import Launch
 from roundel._rendezvous.locator import StoreLocator
-from roundel._rendezvous.rendezvous import Rendezvous, swap
+from roundel._rendezvous.polling import attempts
+from roundel._rendezvous.rendezvous import Rendezvous, choose_address
 from roundel._settings import Settings
 
 
@@ -69,7 +68,7 @@ def _find(settings: Settings, launch: Launch, members: Sequence[int]) -> Rendezv
         return Rendezvous(0, 1)
     position = members.index(launch.rank)
     name = hashlib.sha256(repr(list(members)).encode()).hexdigest()[:16]
-    try:
+    with stores.in_use():
         if launch.launcher == "roundel" and settings.controller != "mpi":
             site = _launchers_site(launch, settings.gloo_iface, settings.start_timeout, os.getpid())
         elif (key := (launch, name, settings.controller, settings.gloo_iface)) in _sites:
@@ -78,8 +77,6 @@ def _find(settings: Settings, launch: Launch, members: Sequence[int]) -> Rendezv
             site = _sites[key] = _open(settings, launch, members, name)
         # Counted in the store, since a rank may be one process after another: `a.py && b.py`.
         number = site.store.add(f"{name}/inits/{position}", 1)
-    except dist.DistError as error:
-        raise StartupError(f"The rendezvous store was lost: {str(error).splitlines()[0]}") from None
     return Rendezvous(
         position,
         len(members),
@@ -99,7 +96,8 @@ def _find_through(settings: Settings, comm: Any) -> Rendezvous:
     if settings.controller == "mpi":
         over_mpi.require_threads()
     store, address = over_mpi.share_store(comm, settings)
-    address = _own_address(settings, store, address, comm.rank, range(comm.size))
+    interface, timeout = settings.gloo_iface, settings.start_timeout
+    address = choose_address(store, address, comm.rank, range(comm.size), interface, timeout)
     _sites["communicator"] = _Site(store, address)
     carrier = comm if settings.controller == "mpi" else None
     return Rendezvous(comm.rank, comm.size, store, address, communicator=carrier)
@@ -112,29 +110,30 @@ def _launchers_site(launch: Launch, interface: str | None, timeout: float, pid: 
     store = stores.connect(host, port, timeout, "the launcher")
     return _Site(
         dist.PrefixStore("roundel", store),
-        addresses.choose([] if addresses.names_loopback(host) else [host], interface),
+        addresses.towards(host, interface),
         endings=dist.PrefixStore("roundel/ended", store),
     )
 
 
 def _open(settings: Settings, launch: Launch, members: Sequence[int], name: str) -> _Site:
-    carrier = None
+    carrier, timeout = None, settings.start_timeout
     if settings.controller == "mpi":
         carrier = over_mpi.communicator(launch, members, "Sending data over MPI")
         over_mpi.require_threads()
         store, host = over_mpi.share_store(carrier, settings)
     elif launch.store:
         host, port = launch.store
-        shared = stores.connect(host, port, settings.start_timeout, launch.launcher)
+        shared = stores.connect(host, port, timeout, launch.launcher)
         shared = dist.PrefixStore(f"roundel/{name}", shared)
-        store = _unused_part(shared, launch.rank, members, settings.start_timeout)
+        store = _unused_part(shared, launch.rank, members, timeout)
     elif launch.one_host or launch.hosts:
         locator = StoreLocator(launch, members, settings)
         store, host = locator.lead() if launch.rank == members[0] else locator.follow()
     else:
         comm = over_mpi.communicator(launch, members, "A job that mpirun spreads over hosts")
         store, host = over_mpi.share_store(comm, settings)
-    return _Site(store, _own_address(settings, store, host, launch.rank, members), carrier)
+    address = choose_address(store, host, launch.rank, members, settings.gloo_iface, timeout)
+    return _Site(store, address, carrier)
 
 
 def _unused_part(
@@ -145,38 +144,21 @@ def _unused_part(
     The store outlives restarts, and hosts count those differently. So each rank shows a new
     token, and the leader answers every token that it sees with its own, until all have come.
     """
-    token, began = secrets.token_hex(8), time.monotonic()
-    leader, absent = members[0], list(members[1:])
+    token, leader, absent = secrets.token_hex(8), members[0], list(members[1:])
     store.set(f"token/{rank}", token)
-    while absent:
+    for _ in attempts(timeout):
         if rank == leader:
             absent = [peer for peer in absent if not store.check([f"{token}/here/{peer}"])]
+            if not absent:
+                return dist.PrefixStore(token, store)
             for peer in absent:
                 if store.check([f"token/{peer}"]):
                     store.set(f"answer/{store.get(f'token/{peer}').decode()}", token)
         elif store.check([f"answer/{token}"]):
             token = store.get(f"answer/{token}").decode()
             store.set(f"{token}/here/{rank}", "")
-            break
-        waited = time.monotonic() - began
-        if absent and waited > timeout:
-            raise stores.late(absent if rank == leader else [leader], timeout)
-        time.sleep(min(0.0005 + waited / 8, 0.05))
-    return dist.PrefixStore(token, store)
-
-
-def _own_address(
-    settings: Settings, store: dist.Store, host: str, rank: int, members: Sequence[int]
-) -> str:
-    """Loopback if the ranks share a machine; else the address that routes to the store's `host`.
-
-    On that host itself the name may resolve to loopback, and then the peers' addresses guide.
-    """
-    here = addresses.machine()
-    info = here, addresses.outward_route([host])
-    infos = swap(store, "route", rank, members, info, settings.start_timeout, lambda _: None)
-    far = [route for machine, route in infos if machine != here]
-    return addresses.choose([host, *filter(None, far)] if far else [], settings.gloo_iface)
+            return dist.PrefixStore(token, store)
+    raise stores.late(absent if rank == leader else [leader], timeout)
 
 
 def _after_fork() -> None:

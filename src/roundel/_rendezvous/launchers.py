@@ -103,7 +103,11 @@ def _torchrun(env: Mapping[str, str]) -> Launch | None:
     rank, size, port = _numbers(env, "RANK", "WORLD_SIZE", "MASTER_PORT", also=("MASTER_ADDR",))
     host = env["MASTER_ADDR"]
     served = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    one_host = env.get("LOCAL_WORLD_SIZE") == str(size) or addresses.names_loopback(host)
+    one_host = (
+        env.get("LOCAL_WORLD_SIZE") == str(size)
+        or host == "localhost"
+        or addresses.is_loopback(host)
+    )
     job = f"{port} {size} {env.get('TORCHELASTIC_RUN_ID', '')}"
     return Launch("torchrun", rank, size, job, one_host, (host, port) if served else None, (host,))
 

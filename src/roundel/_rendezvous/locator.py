@@ -21,6 +21,7 @@ import torch.distributed as dist
 from roundel._errors import StartupError
 from roundel._rendezvous import addresses, stores
 from roundel._rendezvous.launchers import Launch
+from roundel._rendezvous.polling import attempts
 from roundel._settings import Settings
 
 _PORTS = range(20000, 29000)  # Below the ephemeral ones, and below torchrun's usual 29500.
@@ -87,8 +88,8 @@ class StoreLocator:
 
     def follow(self) -> tuple[dist.Store, str]:
         """Wait for the leader, and return its store and the store's address."""
-        places, began = list(self._places()), time.monotonic()
-        while time.monotonic() < self._deadline:
+        places = list(self._places())
+        for _ in attempts(self._settings.start_timeout, longest_pause=0.2):
             for family, place in places:
                 with contextlib.suppress(OSError, ValueError), socket.socket(family) as leader:
                     leader.settimeout(min(2, self._settings.start_timeout))
@@ -99,7 +100,6 @@ class StoreLocator:
                         address, port = json.loads(_receive(leader, 128))
                         timeout, owner = self._settings.start_timeout, f"rank {self._members[0]}"
                         return stores.connect(address, port, timeout, owner), address
-            time.sleep(min(0.001 + (time.monotonic() - began) / 8, 0.2))
         error = stores.late(self._members[:1], self._settings.start_timeout)
         if not self._launch.one_host:
             ports = ", ".join(map(str, self._ports))

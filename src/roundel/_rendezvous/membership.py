@@ -4,18 +4,15 @@ Each `init()` is a call. The launcher answers when every living worker of the la
 called, and that makes a new one. A worker's number is the rank in its environment.
 """
 
-import contextlib
 import importlib
 import json
 import os
-import time
-from collections.abc import Iterator
 from typing import TypedDict
 
 import torch.distributed as dist
 
-from roundel._errors import StartupError
 from roundel._rendezvous import addresses, launchers, stores
+from roundel._rendezvous.polling import attempts
 from roundel._rendezvous.rendezvous import Rendezvous
 from roundel._settings import Settings
 
@@ -60,8 +57,7 @@ class Membership:
         self._worker = worker
         store = stores.connect(host, port, settings.start_timeout, "the launcher")
         self._store = dist.PrefixStore(PREFIX, store)
-        others = [] if addresses.names_loopback(host) else [host]
-        self._address = addresses.choose(others, settings.gloo_iface)
+        self._address = addresses.towards(host, settings.gloo_iface)
         self._calls = self._generation = 0
         self.silent: list[int] = []
 
@@ -69,12 +65,13 @@ class Membership:
         """Wait until the launcher gives this worker a place."""
         self._calls += 1
         call = Call(holds_state=self.holds_state, silent=self.silent)
-        answer, began = answer_key(self._worker, self._calls), time.monotonic()
-        with _store_in_use():
+        answer = answer_key(self._worker, self._calls)
+        with stores.in_use("The launcher"):
             self._store.set(call_key(self._worker, self._calls), json.dumps(call))
             self._store.add(CALLS, 1)
-            while not self._store.check([answer]):  # The launcher keeps the time limit.
-                time.sleep(min(0.002 + (time.monotonic() - began) / 50, 0.05))
+            for _ in attempts():  # The launcher keeps the time limit.
+                if self._store.check([answer]):
+                    break
             place: Place | None = json.loads(self._store.get(answer))
         if place is None:
             raise SystemExit(0)
@@ -92,16 +89,8 @@ class Membership:
 
     def notice(self) -> int:
         """ADDED or REMOVED if the launcher wants a new generation, else 0."""
-        with _store_in_use():
+        with stores.in_use("The launcher"):
             return self._store.add(notice_key(self._generation), 0)
-
-
-@contextlib.contextmanager
-def _store_in_use() -> Iterator[None]:
-    try:
-        yield
-    except dist.DistError as error:
-        raise StartupError(f"The launcher was lost: {str(error).splitlines()[0]}") from None
 
 
 _own: dict[int, Membership] = {}  # By pid.

@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import socket
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,8 @@ import torch.distributed as dist
 
 from roundel import _exits
 from roundel._errors import StartupError
-from roundel._rendezvous import addresses, stores
+from roundel._rendezvous import stores
+from roundel._rendezvous.addresses import HostInfo
 from roundel._rendezvous.launchers import Launch
 from roundel._settings import Settings
 
@@ -73,15 +73,11 @@ def require_threads() -> None:
 
 def share_store(comm: Any, settings: Settings) -> tuple[dist.Store, str]:
     """A new store that the first rank of `comm` serves, and its address."""
-    own = addresses.own_addresses()
-    infos = comm.gather((addresses.machine(), socket.gethostname(), own))
+    hosts = comm.gather(HostInfo.own())
     store = answer = None
     if comm.rank == 0:
-        # An address that both hosts have, such as Docker's 172.17.0.1, leads nowhere.
-        _, name, theirs = next((c for c in infos if c[0] != infos[0][0]), ("", "", []))
-        others = [name, *(a for a in theirs if a not in own)] if name else []
         try:
-            address = addresses.choose(others, settings.gloo_iface)
+            address = hosts[0].choose(hosts, None, settings.gloo_iface)
             store, port = stores.serve(address)
             answer = address, port
         except StartupError as error:

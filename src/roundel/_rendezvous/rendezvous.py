@@ -2,15 +2,15 @@
 
 import json
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from roundel._errors import StartupError
-from roundel._rendezvous.stores import late
+from roundel._rendezvous import stores
+from roundel._rendezvous.addresses import HostInfo
+from roundel._rendezvous.polling import attempts
 
 T = TypeVar("T")
 
@@ -37,25 +37,37 @@ def swap(
     members: Sequence[int],
     value: Any,
     timeout: float,
-    check: Callable[[list[int]], None],
+    check: Callable[[list[int]], None] = lambda absent: None,
 ) -> list[Any]:
     """Every member's `value`. During a long wait, `check(absent ranks)` may raise to end it."""
     keys = [f"{topic}/{member}" for member in members]
-    began = checked = time.monotonic()
-    try:
+    checked = 0.0
+    with stores.in_use():
         store.set(f"{topic}/{rank}", json.dumps(value))
-        while not store.check(keys):
-            now = time.monotonic()
-            if now - checked > 0.1 + len(members) / 100 or now - began > timeout:
-                checked = now
+        for waited in attempts(timeout):
+            if store.check(keys):
+                break
+            if waited - checked > 0.1 + len(members) / 100 or waited > timeout:
+                checked = waited
                 absent = [m for m, key in zip(members, keys, strict=True) if not store.check([key])]
                 check(absent)
-                if absent and now - began > timeout:
-                    raise late(absent, timeout)
-            time.sleep(min(0.0002 + (now - began) / 8, 0.05))
+                if absent and waited > timeout:
+                    raise stores.late(absent, timeout)
         return [json.loads(data) for data in store.multi_get(keys)]
-    except dist.DistError as error:
-        raise StartupError(f"The rendezvous store was lost: {str(error).splitlines()[0]}") from None
+
+
+def choose_address(
+    store: dist.Store,
+    store_host: str | None,
+    rank: int,
+    members: Sequence[int],
+    interface: str | None,
+    timeout: float,
+) -> str:
+    """Where this rank should listen for the other `members`, who all call this."""
+    own = HostInfo.own(store_host)
+    peers = [HostInfo(*info) for info in swap(store, "host", rank, members, own, timeout)]
+    return own.choose(peers, store_host, interface)
 
 
 class PollingStore(dist.Store):
@@ -76,12 +88,11 @@ class PollingStore(dist.Store):
         return self._store.get(key)
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
-        began = time.monotonic()
-        while not self._store.check(keys):
+        for _ in attempts(self._timeout):
+            if self._store.check(keys):
+                return
             self._check()
-            if (waited := time.monotonic() - began) > self._timeout:
-                raise RuntimeError(f"a peer did not come within {self._timeout:g} s")
-            time.sleep(min(0.0002 + waited / 8, 0.05))
+        raise RuntimeError(f"a peer did not come within {self._timeout:g} s")
 
 
 def watched(work: Callable[[], T], check: Callable[[], None]) -> T:

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import socket
-import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from roundel._errors import StartupError, name_ranks
 from roundel._rendezvous import addresses
+from roundel._rendezvous.polling import attempts
 
 _REFUSED_FOR = 2.0
 _WARNING, _ERROR = 1, 2  # Levels of PyTorch's C++ log.
@@ -49,21 +49,27 @@ def serve(address: str) -> tuple[dist.Store, int]:
 def connect(host: str, port: int, timeout: float, owner: str) -> dist.Store:
     """Reach the store that `owner` serves. It was there before this process, or never will be."""
     # TCPStore would retry until the timeout, printing a C++ stack each time and deaf to Ctrl-C.
-    began = time.monotonic()
-    while True:
+    for _ in attempts(min(_REFUSED_FOR, timeout)):
         try:
             with socket.create_connection((host, port), timeout) as probe:
                 address = probe.getpeername()[0]
             with _quiet():
                 return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
         except (OSError, UnicodeError, dist.DistError) as error:
-            if time.monotonic() - began > min(_REFUSED_FOR, timeout):
-                raise StartupError(
-                    f"Cannot reach the rendezvous at {host} port {port}: "
-                    f"{str(error).splitlines()[0]}.\nCheck that {owner} is still running, and the "
-                    "firewall. --network-interface chooses another interface."
-                ) from None
-        time.sleep(0.1)
+            reason = str(error).splitlines()[0]
+    raise StartupError(
+        f"Cannot reach the rendezvous at {host} port {port}: {reason}.\nCheck that {owner} is "
+        "still running, and the firewall. --network-interface chooses another interface."
+    )
+
+
+@contextlib.contextmanager
+def in_use(what: str = "The rendezvous store") -> Iterator[None]:
+    """Turn the failure of a store's request into a `StartupError` that says `what` was lost."""
+    try:
+        yield
+    except dist.DistError as error:
+        raise StartupError(f"{what} was lost: {str(error).splitlines()[0]}") from None
 
 
 def late(ranks: Iterable[int], timeout: float) -> StartupError:
