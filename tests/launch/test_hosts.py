@@ -1,6 +1,7 @@
 """Host lists, host files, placement and the choice of an address."""
 
 import codecs
+import random
 
 import pytest
 
@@ -32,6 +33,28 @@ from roundel._rendezvous import addresses, slurm
 def test_a_host_file_reads_the_same_however_it_was_written(tmp_path, text, encoding):
     (tmp_path / "hosts").write_bytes(codecs.encode(text, encoding))
     assert list(hosts.from_arguments(None, tmp_path / "hosts").items()) == [("a", 2), ("b", 1)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252", "shift_jis"])
+def test_comments_in_any_language_never_change_how_a_file_is_read(tmp_path, encoding):
+    lines = [
+        "b\u00a0slots=1",
+        "# Büro “gpu”",
+        "# 日本語、",
+        "# ─── 🚀",
+        "#!!! $$$",
+        "f: €é.json",
+        "",
+    ]
+    rng = random.Random(encoding)
+    for count in [0, 1, 2, 3, 5, 60] * 5:
+        data = "\n".join(rng.choices(lines, k=count)).encode(encoding, "ignore")
+        (tmp_path / "file").write_bytes(data)
+        text = hosts.read_text(tmp_path / "file", "file")
+        if encoding == "shift_jis":  # It is not recognised, which harms only the comments.
+            assert text.encode("ascii", "ignore") == bytes(byte for byte in data if byte < 128)
+        else:
+            assert text == data.decode(encoding)
 
 
 def test_names_may_be_addresses_ranges_or_have_a_user():

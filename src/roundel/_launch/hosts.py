@@ -1,11 +1,13 @@
 """Reads host lists and host files, and places ranks on their slots."""
 
-import codecs
 import ipaddress
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
+
+import charset_normalizer
 
 from roundel._launch.options import UsageError
 from roundel._rendezvous import slurm
@@ -13,6 +15,7 @@ from roundel._rendezvous import slurm
 MAX_RANKS = 2**16
 MAX_FILE_BYTES = 2**22
 
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _NAME = re.compile(r"(\w[\w.-]*@)?\w[\w.-]*", re.ASCII)
 _ENTRY = re.compile(r"(?:\[[^\[\]]*\]|[^,;])+")  # A comma inside brackets is Slurm's.
 _COUNT_KEYS = ("slots", "slot", "cpu", "count")
@@ -73,11 +76,11 @@ def read_text(path: str, what: str) -> str:
         raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"The {what} {path} is larger than {MAX_FILE_BYTES >> 20} MB.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    # Host lists look like no language, so the text is not judged by how natural it reads.
+    readings = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, chunk_size=1, preemptive_behaviour=False
+    )
+    return str(readings.best())
 
 
 def parse(text: str, source: str, default_slots: int = 1, empty_ok: bool = False) -> dict[str, int]:
