@@ -18,7 +18,7 @@ PAIRS += [(BRAIN, SINGLE), (DOUBLE, DOUBLE), (DOUBLE, HALF), (torch.uint8, torch
 
 def triton_packer():
     packer = fused_packer(torch.device("cuda", torch.cuda.current_device()))
-    assert not isinstance(packer, str), packer
+    assert not packer.no_triton
     return packer
 
 

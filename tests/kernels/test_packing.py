@@ -41,4 +41,4 @@ def test_raw_bundles_mix_dtypes_and_keep_tensors_aligned():
 
 
 def test_where_triton_cannot_run_the_reason_is_given():
-    assert "Error" in fused_packer(torch.device("meta"))
+    assert "Error" in fused_packer(torch.device("meta")).no_triton

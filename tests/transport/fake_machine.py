@@ -48,10 +48,10 @@ class Machine:
         if topology.needs_ipc:
             slots = [self._slots[mate] for mate in mates]
             shared_channel = SharedChannel(mates.index(rank), slots, self._barriers[gpu].wait)
-        channel, hierarchy = topology.channels(
+        channel, levels = topology.channels(
             rank, shared_channel, send_recv, torch.device("cpu"), self._shape[1]
         )
-        return DeviceRoute(channel, hierarchy, Packer(), topology.needs_nccl)
+        return DeviceRoute(channel, levels, Packer(), topology.needs_nccl)
 
     def run(self, work):
         """The result of `work(rank, route)` on each rank."""

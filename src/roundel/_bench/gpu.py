@@ -17,7 +17,7 @@ from roundel._collectives.verbs.reducing import allreduce_
 from roundel._job import lifecycle
 from roundel._kernels.flags import Flags
 from roundel._kernels.packers import fused_packer
-from roundel._kernels.packing import Packer, PaddedList
+from roundel._kernels.packing import PaddedList
 from roundel._kernels.reduction import Reduction
 from roundel._training import DistributedOptimizer, reducer
 
@@ -111,8 +111,7 @@ def _time_packing(turns: int) -> dict[str, float]:
     padded = PaddedList([torch.randn(p.shape, device="cuda") for p in _resnet().parameters()])
     whole = torch.randn(padded.length, device="cuda")
     flat, found = whole.half(), Flags(len(padded.tensors))
-    fused = fused_packer(flat.device)
-    packer = Packer() if isinstance(fused, str) else fused
+    packer = fused_packer(flat.device)
     contenders: dict[str, Callable[[], object]] = {
         "Roundel": lambda: packer.pack(padded, 0, flat, Reduction(prescale=0.25), found.words),
         "one flat cast": lambda: flat.copy_(whole),

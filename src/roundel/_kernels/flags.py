@@ -44,10 +44,8 @@ class Flags:
         device = tensors[0].device
         kinds = set(map(attrgetter("dtype", "device"), tensors))
         with torch.cuda.device(device.index):
-            packer = fused_packer(device)
             uniform = len(kinds) == 1 and all(map(Tensor.is_contiguous, tensors))
-            if isinstance(packer, str) or not uniform:
-                packer = Packer()
+            packer = fused_packer(device) if uniform else Packer()
             packer.scan(PaddedList(tensors), self.words)
             self.written = torch.cuda.current_stream().record_event()
 

@@ -42,7 +42,7 @@ class PaddedList:
     """Contiguous tensors, and the place of each in a flat buffer. The gaps hold anything.
 
     With `raw`, the elements are bytes and the tensors may differ in dtype. With `stride`, the
-    tensors start that far apart. `layout` is that of an earlier padded of tensors like these.
+    tensors start that far apart. `layout` is that of an earlier list of tensors like these.
     """
 
     def __init__(
@@ -119,10 +119,12 @@ def _check(head: int, tensors: Sequence[Tensor], nonfinite: Tensor | None) -> No
 class Packer:
     """The plain PyTorch twin of `packing_triton.TritonPacker`, which falls back on it.
 
-    `nonfinite` is one int32, or a row with one for each of the padded's tensors, on the device or
+    `nonfinite` is one int32, or a row with one for each tensor of the list, on the device or
     in pinned memory. A word becomes 1 if a value, as it is written, is infinite or NaN, and is left
     as it is otherwise.
     """
+
+    no_triton: str | None = None  # Why this packer stands in for Triton's.
 
     def scan(self, padded: PaddedList, nonfinite: Tensor) -> None:
         """Only check. Here the tensors may have any strides, dtypes and devices."""

@@ -26,7 +26,7 @@ _INLINE_BYTES = 2**16  # Up to here, CUDA copies unpinned memory without waiting
 _MOST_ROWS = 32
 _STEP = tl.constexpr(512)
 # Arguments that must not change the compiled code, since one kernel is kept for each variant.
-_VARYING = ["nonfinite", "spread", "tensors", "flats", "first_block", "start", "count", "crooked"]
+_VARYING = ["nonfinite", "spread", "tensors", "flats", "first_block", "start", "count", "unaligned"]
 _compiled: dict[tuple[Any, ...], Any] = {}
 _current_stream = triton.runtime.driver.active.get_current_stream
 _TYPES = {
@@ -132,7 +132,7 @@ def _scan(  # type: ignore[no-untyped-def]
 @triton.jit(do_not_specialize=_VARYING)
 def _move(  # type: ignore[no-untyped-def]
     table, reduction, addresses, nonfinite, spread, tensors, flats, first_block,
-    start: tl.int64, count: tl.int64, crooked,
+    start: tl.int64, count: tl.int64, unaligned,
     packing: tl.constexpr, read: tl.constexpr, written: tl.constexpr, wide: tl.constexpr,
     op: tl.constexpr, block: tl.constexpr,
 ):  # fmt: skip
@@ -153,7 +153,7 @@ def _move(  # type: ignore[no-untyped-def]
     listed_width: tl.constexpr = (read if packing else written).primitive_bitwidth // 8
     flat_width: tl.constexpr = (written if packing else read).primitive_bitwidth // 8
     listed += at * listed_width
-    if (place >= 0) & (end >= block) & (((listed | crooked) & 15) == 0):
+    if (place >= 0) & (end >= block) & (((listed | unaligned) & 15) == 0):
         _move_block(
             listed, place * flat_width, None, reduction, flats, nonfinite,
             packing, read, written, wide, op, block, True,
@@ -178,7 +178,7 @@ def _upload(words: "array[int]", device: torch.device) -> Tensor:
     return _sendable(torch.frombuffer(words, dtype=torch.int64)).to(device, non_blocking=True)
 
 
-class _AddressBook:
+class _AddressCache:
     """Rows on the device with the addresses of some lists of `count` tensors.
 
     Gradients come back to the same addresses only if nothing else disturbs the allocator, so a new
@@ -186,7 +186,7 @@ class _AddressBook:
     """
 
     def __init__(self, count: int, device: torch.device) -> None:
-        self.lock = threading.Lock()  # Until a row is used. Two groups may be dealt one stream.
+        self.lock = threading.Lock()  # Until a row is used. Two groups may be given one stream.
         self._device = device
         self._rows: dict[tuple[int, ...], Tensor] = {}
         self._words = array("q", [0]) * count
@@ -209,11 +209,11 @@ class _AddressBook:
 @functools.lru_cache(maxsize=1024)
 def _table(
     layout: Layout, block: int, device: torch.device, stream: int
-) -> tuple[Tensor, list[int], _AddressBook]:
+) -> tuple[Tensor, list[int], _AddressCache]:
     """With it, each tensor's first block, followed by their number."""
     firsts = [0, *accumulate([-(-length // block) for length in layout.lengths])]
     table = _upload(array("q", [*firsts[:-1], *layout.offsets, *layout.lengths]), device)
-    return table, firsts, _AddressBook(len(layout.lengths), device)
+    return table, firsts, _AddressCache(len(layout.lengths), device)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -259,28 +259,28 @@ def _prepare(
     """A launch of `_move`, which is yet to be given the tensors' addresses and `nonfinite`."""
     offsets = layout.offsets
     block = _BLOCK_BYTES // max(layout.dtype.itemsize, dtype.itemsize)
-    table, firsts, book = _table(layout, block, device, stream)
+    table, firsts, rows = _table(layout, block, device, stream)
     head, tail = bisect_right(offsets, start) - 1, bisect_right(offsets, start + count - 1) - 1
     first = min(firsts[head] + (start - offsets[head]) // block, firsts[head + 1])
     end = min(firsts[tail] - (offsets[tail] - start - count) // block, firsts[tail + 1])
     if end <= first:
         return lambda addresses, nonfinite: None
     tables = table, _reduction_table(flats, how, weights, device, stream)
-    crooked = int(bool(start % ALIGNMENT) or any(address % 16 for address in flats))
+    unaligned = int(bool(start % ALIGNMENT) or any(address % 16 for address in flats))
     read, written = (layout.dtype, dtype) if packing else (dtype, layout.dtype)
     wide = tl.float64 if torch.float64 in (read, written) else tl.float32
     wide = tl.uint8 if dtype == torch.uint8 else wide
     op = how.op if len(flats) > 1 else "sum"
-    numbers = spread or 0, len(offsets), len(flats), first, start, count, crooked
+    numbers = spread or 0, len(offsets), len(flats), first, start, count, unaligned
     rest = *numbers, packing, _TYPES[read], _TYPES[written], wide, op, block
     variant = device, packing, read, written, op, spread is None
     word = None if spread is None else torch.int32  # Here a dtype stands for a tensor.
     launch = _launcher(_move, variant, end - first, *tables, torch.int64, word, *rest)
 
     def move(addresses: tuple[int, ...], nonfinite: Tensor | None) -> None:
-        with book.lock:
+        with rows.lock:
             # Triton would ask the driver about each tensor, and takes an address on trust.
-            at = map(Tensor.data_ptr, (*tables, book.row(addresses)))
+            at = map(Tensor.data_ptr, (*tables, rows.row(addresses)))
             launch(*at, nonfinite, *rest, stream=stream)
 
     return move
@@ -316,7 +316,7 @@ class TritonPacker(Packer):
         block, stream = _BLOCK_BYTES // dtype.itemsize, _current_stream(device.index)
         table, firsts, _ = _table(padded.layout, block, device, stream)
         if firsts[-1]:
-            # Not from the book, since any thread may scan, and its rows would stay for good among
+            # Not from the cache, since any thread may scan, and its rows would stay for good among
             # the caller's gradients.
             addresses = _upload(array("q", padded.addresses()), device)
             numbers = nonfinite.dim(), len(padded.tensors), _TYPES[dtype], block

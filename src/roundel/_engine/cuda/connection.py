@@ -21,14 +21,14 @@ from roundel._rendezvous.rendezvous import watched
 from roundel._settings import Settings
 from roundel._transport.base import HostTransport, Transport
 from roundel._transport.cuda import nccl
-from roundel._transport.cuda.channels import Messages, SharedChannel
+from roundel._transport.cuda.channels import SharedChannel
 from roundel._transport.cuda.ipc import SharedGpu
 from roundel._transport.cuda.route import DeviceRoute
 from roundel._transport.cuda.staged import Staged
 from roundel._transport.cuda.topology import Topology
 
 _TICK = 0.1
-_UNWINDING = 5.0  # Seconds for a stream to run dry once its waits have been ended.
+_DRAIN_SECONDS = 5.0  # Seconds for a stream to run dry once its waits have been ended.
 
 
 class Group(NamedTuple):
@@ -50,13 +50,8 @@ class GpuInfo(NamedTuple):
 def own_gpu_info(device: torch.device, alone: bool) -> GpuInfo:
     # To NCCL, one GPU under two host ids is two GPUs, so it is here too.
     gpu = f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}"
-    packer = fused_packer(device)
-    return GpuInfo(
-        gpu.strip(),
-        torch.cuda.device_count(),
-        None if alone else nccl.missing(),
-        packer if isinstance(packer, str) else None,
-    )
+    no_nccl = None if alone else nccl.missing()
+    return GpuInfo(gpu.strip(), torch.cuda.device_count(), no_nccl, fused_packer(device).no_triton)
 
 
 def crowding(ranks: Sequence[int], hosts: Sequence[str], infos: Sequence[GpuInfo]) -> str | None:
@@ -92,7 +87,7 @@ class Connection:
         self._stream = stream
         self._shared: SharedGpu | None = None
         self._communicator: nccl.Communicator | None = None
-        self._busy = self._aborted = self._interrupted = self._cut = False
+        self._busy = self._aborted = self._interrupted = self._severed = False
         self._closing = threading.Event()
         self._monitor = threading.Thread(target=self._watch, name="roundel-gpu", daemon=True)
 
@@ -121,6 +116,7 @@ class Connection:
             return Staged(host, position)
         if topology.needs_nccl:
             self._connect(topology, tell)
+        send_recv: Any = self._communicator and self._communicator.send_recv
         if self._shared or self._communicator:
             self._monitor.start()
 
@@ -128,16 +124,13 @@ class Connection:
         packer = fused_packer(device)
         if reason := next(filter(None, (info.no_triton for info in infos)), None):
             self._warn("CUDA tensors are packed without Triton, which is slower: %s", reason)
-        if reason or isinstance(packer, str):
             packer = Packer()
         if settings.debug:
             self.nonfinite = torch.zeros((), dtype=torch.int32, device=device)
         self.name = topology.name
         log.debug("%s: CUDA tensors on %s go by %s", name_ranks(ranks), device, self.name)
-        channel, hierarchy = topology.channels(
-            position, shared_channel, self._send_recv, device, shape[1]
-        )
-        return DeviceRoute(channel, hierarchy, packer, topology.needs_nccl, self.nonfinite)
+        channel, levels = topology.channels(position, shared_channel, send_recv, device, shape[1])
+        return DeviceRoute(channel, levels, packer, topology.needs_nccl, self.nonfinite)
 
     def _warn(self, text: str, detail: str) -> None:
         if self._group.position == 0:
@@ -148,24 +141,24 @@ class Connection:
     ) -> tuple[SharedChannel | None, list[str | None]]:
         """The shared channel of this rank's GPU, and each rank's reason for having none."""
         ranks, position, rank_table, *_ = self._group
-        mates = topology.gpus[topology.gpu_of(position)]
+        sharers = topology.gpus[topology.gpu_of(position)]
         shared_channel = offer = problem = shared = None
-        if len(mates) == 1:
+        if len(sharers) == 1:
             slots = torch.empty(shape, dtype=torch.uint8, device=self._stream.device)
             shared_channel = SharedChannel(0, [slots], lambda: None)
         elif not (problem := rank_table.infos[ranks[position]].no_shared_memory):
             shared = self._shared = SharedGpu(
-                mates.index(position), len(mates), shape, self._stream
+                sharers.index(position), len(sharers), shape, self._stream
             )
             try:
                 offer = shared.offer()
-            except (OSError, AttributeError) as error:  # An old driver lacks some functions.
+            except OSError as error:
                 problem = f"CUDA IPC failed: {error}"
         offers = tell(offer)
-        if shared and all(offers[mate] for mate in mates):
+        if shared and all(offers[peer] for peer in sharers):
             try:
                 crowded = rank_table.crowded(ranks[position])
-                shared_channel = shared.accept([offers[mate] for mate in mates], crowded)
+                shared_channel = shared.accept([offers[peer] for peer in sharers], crowded)
             except OSError as error:
                 problem = f"CUDA IPC failed: {error}"
         problems = tell(problem)
@@ -186,12 +179,8 @@ class Connection:
                 self._check,
             )
 
-    def _send_recv(self, sends: Messages, receives: Messages) -> None:
-        assert self._communicator is not None
-        self._communicator.send_recv(sends, receives)
-
     def _check(self) -> None:
-        if self._aborted or self._cut:
+        if self._aborted or self._severed:
             raise ConnectionError("the GPU's transport was aborted")
 
     def operate(self, work: Callable[[], None]) -> None:
@@ -202,7 +191,7 @@ class Connection:
             work()
             if self._shared:
                 self._shared.finish()
-            if self._cut:
+            if self._severed:
                 self._check()
         except BaseException:
             self._interrupted = True
@@ -223,26 +212,26 @@ class Connection:
             if communicator and (trouble := communicator.trouble()):
                 self._group.fail(ConnectionError(trouble))
                 self._interrupted = True
-            self._cut = self._cut or self._interrupted or self._group.stranded()
-            if self._cut and shared:  # Again and again, since peers' streams also write there.
+            self._severed = self._severed or self._interrupted or self._group.stranded()
+            if self._severed and shared:  # Again and again, since peers' streams also write there.
                 shared.release()
-            if self._cut and communicator:
+            if self._severed and communicator:
                 communicator.abort()
 
     def close(self) -> None:
         """Wait until neither this GPU nor a peer needs anything of this rank, and free it all."""
         if not self._monitor.is_alive():
             return self._shared.close() if self._shared else None
-        began = uncut = time.monotonic()
+        began = intact = time.monotonic()
         with contextlib.suppress(RuntimeError):  # After an illegal access, every call fails.
             while not self._stream.query() or (self._shared and self._shared.in_use()):
                 now = time.monotonic()
-                uncut = uncut if self._cut else now
-                if now - uncut > _UNWINDING:  # Freeing memory would wait for the stream.
+                intact = intact if self._severed else now
+                if now - intact > _DRAIN_SECONDS:  # Freeing memory would wait for the stream.
                     return self._closing.set()
                 time.sleep(min((now - began) / 8, 0.01))
         self._closing.set()
-        self._monitor.join(_UNWINDING)
+        self._monitor.join(_DRAIN_SECONDS)
         if self._communicator and not self._monitor.is_alive():
             self._communicator.close()
         if self._shared:

@@ -13,7 +13,7 @@ from roundel._settings import Settings
 from roundel._transport.cpu.links import Link
 from roundel._transport.cpu.route import Route
 from roundel._transport.cpu.shared import Local, Solo
-from roundel._transport.precision import needs_one_stage
+from roundel._transport.hierarchy import needs_one_stage
 from roundel._transport.tensor_list import TensorList
 
 _CONTROL, _DATA = 3, 4  # Tags; the routes use others.

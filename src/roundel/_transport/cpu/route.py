@@ -15,11 +15,11 @@ from roundel._kernels.reduction import Reduction
 from roundel._transport.cpu.links import Link
 from roundel._transport.cpu.pipeline import LAG, Pipeline, Scratch, Steps
 from roundel._transport.cpu.shared import Local, only
-from roundel._transport.precision import Stages, plan_stages
+from roundel._transport.hierarchy import Hierarchy, Stages
 from roundel._transport.tensor_list import TensorList, even_counts
 
 _PARTIAL, _RESULT = 1, 2  # Tags.
-_MAX_RAILS = 4  # A rail is a rank that sends a shard for its host. More only add messages.
+_MAX_RAILS = 4  # More only add messages.
 _MAX_CHUNK_BYTES = 32 * 2**20
 
 
@@ -28,33 +28,25 @@ class Route:
         self, rank: int, hosts: list[list[int]], local: Local, link: Link, message_bytes: int
     ) -> None:
         self._rank = rank
-        self._hosts = hosts
+        self._plan = plan = Hierarchy(hosts, rank, _MAX_RAILS)
         self._local = local
         self._link = link
         self._message_bytes = message_bytes
         self._pipeline = Pipeline()
-        self._sizes = [len(host) for host in hosts]
-        self._place = {r: (h, i) for h, host in enumerate(hosts) for i, r in enumerate(host)}
-        self._host, self._index = self._place[rank]
-        self._neighbours = self._sizes[self._host]
         # Each host starts with the next one, so that they do not all send to the same at once.
-        self._others = [(self._host + step) % len(hosts) for step in range(1, len(hosts))]
-
-    def _agent(self, host: int, rank: int) -> int:
-        """The rank of `host` that sends to and receives from `rank` on its behalf."""
-        return self._hosts[host][self._place[rank][1] % self._sizes[host]]
+        self._others = [(plan.node + step) % len(hosts) for step in range(1, len(hosts))]
 
     def allreduce(self, source: TensorList, target: TensorList, how: Reduction) -> None:
-        stages = plan_stages(how, source.dtype, target.dtype, self._sizes, self._host)
+        plan = self._plan
+        stages = plan.stages(how, source.dtype, target.dtype)
         width = stages.wire.itemsize
-        per_rail = len(self._hosts) * max(self._message_bytes // width, 1)
-        rails = min(_MAX_RAILS, *self._sizes)
-        chunk = min(rails * per_rail, _MAX_CHUNK_BYTES // width)
+        per_rail = len(plan.nodes) * max(self._message_bytes // width, 1)
+        chunk = min(plan.rails * per_rail, _MAX_CHUNK_BYTES // width)
 
         def steps(start: int, scratch: Scratch) -> Steps:
             count = min(chunk, source.length - start)
-            used = min(rails, -(-count // per_rail))
-            counts = even_counts(count, used) + [0] * (self._neighbours - used)
+            used = min(plan.rails, -(-count // per_rail))
+            counts = even_counts(count, used) + [0] * (plan.sizes[plan.node] - used)
             return self._allreduce_chunk(source, target, start, counts, stages, scratch)
 
         self._pipeline.run(steps, range(0, source.length, chunk))
@@ -68,16 +60,16 @@ class Route:
         stages: Stages,
         scratch: Scratch,
     ) -> Steps:
-        link, own = self._link, self._host
-        partial = scratch.take(stages.wire, counts[self._index])
+        link, own, rail = self._link, self._plan.node, self._plan.rail
+        partial = scratch.take(stages.wire, counts[self._plan.index])
         self._local.scatter_reduced(source, start, counts, partial, stages.within)
-        if not len(partial):  # Not a rail: only keep in step with those that are.
+        if not len(partial):  # Only keep in step with the ranks that have a shard.
             yield from LAG * 2
             self._local.gather_into(None, counts, target, start)
             return
 
-        # The same rail of every host: an all-to-all of shards, a sum, and an allgather.
-        shards = even_counts(len(partial), len(self._hosts))
+        # Along the rail: an all-to-all of shards, a sum, and an allgather.
+        shards = even_counts(len(partial), len(rail))
         result = scratch.take(stages.result, len(partial))
         partials, results = partial.split_with_sizes(shards), result.split_with_sizes(shards)
         terms = list(scratch.take(stages.wire, len(shards), shards[own]).unbind())
@@ -85,16 +77,15 @@ class Route:
         arriving: list[Any] = []
         later: list[Any] = []
         for host in self._others:
-            peer = self._hosts[host][self._index]
-            arriving += link.receive(terms[host], peer, _PARTIAL)
-            later += link.receive(results[host], peer, _RESULT)
-            later += link.send(partials[host], peer, _PARTIAL)
+            arriving += link.receive(terms[host], rail[host], _PARTIAL)
+            later += link.receive(results[host], rail[host], _RESULT)
+            later += link.send(partials[host], rail[host], _PARTIAL)
         yield from LAG
 
         link.wait(arriving)
         reduce_into(results[own], terms, stages.across, stages.weights)
         for host in self._others:
-            later += link.send(results[own], self._hosts[host][self._index], _RESULT)
+            later += link.send(results[own], rail[host], _RESULT)
         yield from LAG
 
         link.wait(later)
@@ -106,30 +97,26 @@ class Route:
     def reducescatter(
         self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
     ) -> None:
-        stages = plan_stages(how, source.dtype, target.dtype, self._sizes, self._host)
+        plan = self._plan
+        stages = plan.stages(how, source.dtype, target.dtype)
         shards = source.view(-1).split_with_sizes(list(counts))
-        served = {rank: list[int]() for rank in self._hosts[self._host]}
-        for rank in range(len(counts)):
-            served[self._agent(self._host, rank)].append(rank)
         step = self._step(stages.wire, len(counts))
 
         def chunk(at: int, scratch: Scratch) -> Steps:
-            pieces = [[shards[rank][at : at + step] for rank in ranks] for ranks in served.values()]
+            pieces = [[shards[rank][at : at + step] for rank in ranks] for ranks in plan.served]
             lengths = [[len(piece) for piece in row] for row in pieces]
-            partial = scratch.take(stages.wire, sum(lengths[self._index]))
+            partial = scratch.take(stages.wire, sum(lengths[plan.index]))
             tensors = TensorList([piece for row in pieces for piece in row])
             self._local.scatter_reduced(tensors, 0, list(map(sum, lengths)), partial, stages.within)
             place = target.view(-1)[at : at + step]
-            terms = list(scratch.take(stages.wire, len(self._hosts), len(place)).unbind())
+            terms = list(scratch.take(stages.wire, len(plan.nodes), len(place)).unbind())
             transfers = []
             for host in self._others:
-                transfers += self._link.receive(
-                    terms[host], self._agent(host, self._rank), _PARTIAL
-                )
-            parts = partial.split_with_sizes(lengths[self._index])
-            for rank, part in zip(served[self._rank], parts, strict=True):
+                transfers += self._link.receive(terms[host], plan.agent(host, self._rank), _PARTIAL)
+            parts = partial.split_with_sizes(lengths[plan.index])
+            for rank, part in zip(plan.served[plan.index], parts, strict=True):
                 if rank == self._rank:
-                    terms[self._host] = part
+                    terms[plan.node] = part
                 else:
                     transfers += self._link.send(part, rank, _PARTIAL)
             yield from LAG
@@ -139,26 +126,27 @@ class Route:
         self._pipeline.run(chunk, range(0, max(counts), step))
 
     def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
+        plan = self._plan
         shards = target.view(-1).split_with_sizes(list(counts))
         shards[self._rank].copy_(source.view(-1))
         starts, tensors = [0, *accumulate(counts)], TensorList([target])
-        agents = [self._agent(self._host, rank) for rank in range(len(counts))]
+        agents = [plan.agent(plan.node, rank) for rank in range(len(counts))]
         step = self._step(target.dtype, len(counts))
 
         def chunk(at: int, scratch: Scratch) -> Steps:
-            pieces = [cut[at : at + step] for cut in shards]
+            pieces = [shard[at : at + step] for shard in shards]
             transfers = []
             for rank, piece in enumerate(pieces):
                 if agents[rank] == self._rank != rank:
                     transfers += self._link.receive(piece, rank, _RESULT)
             for host in self._others:
-                agent = self._agent(host, self._rank)
+                agent = plan.agent(host, self._rank)
                 transfers += self._link.send(pieces[self._rank], agent, _RESULT)
             yield from LAG
             self._link.wait(transfers)
             for rank, piece in enumerate(pieces):
                 if len(piece):
-                    shares = only(self._place[agents[rank]][1], len(piece), self._neighbours)
+                    shares = only(plan.places[agents[rank]][1], len(piece), plan.sizes[plan.node])
                     self._local.gather_into(None, shares, tensors, starts[rank] + at)
 
         self._pipeline.run(chunk, range(0, max(counts), step))
@@ -169,11 +157,12 @@ class Route:
 
     def broadcast(self, tensors: TensorList, root: int) -> None:
         # One rank of each host relays: along a line if the chunks can fill one, else down a tree.
-        first, count = self._place[root][0], len(self._hosts)
-        relays = [self._agent((first + step) % count, root) for step in range(count)]
+        plan = self._plan
+        first, count = plan.places[root][0], len(plan.nodes)
+        relays = [plan.agent((first + step) % count, root) for step in range(count)]
         step = 4 * self._message_bytes
         fan = 1 if tensors.length >= step * count else 2
-        position = (self._host - first) % count
+        position = (plan.node - first) % count
         relay = relays[position]
         children = relays[position * fan + 1 : position * fan + 1 + fan]
 
@@ -189,7 +178,7 @@ class Route:
             yield from LAG
             self._link.wait(transfers)
             transfers = [t for child in children for t in self._link.send(data, child, _RESULT)]
-            shares = only(self._place[relay][1], length, self._neighbours)
+            shares = only(plan.places[relay][1], length, plan.sizes[plan.node])
             self._local.gather_into(None if self._rank == root else data, shares, tensors, start)
             yield from LAG
             self._link.wait(transfers)

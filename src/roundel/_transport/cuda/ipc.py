@@ -7,40 +7,33 @@ allocator cannot be shared under all of its settings.
 """
 
 import contextlib
-import ctypes
-import functools
+import importlib
 import mmap
 import os
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from roundel._transport.cpu import segment
 from roundel._transport.cuda.channels import SharedChannel
 
+_DRIVER = "cuda.bindings.driver"
 _PEER_ACCESS, _DEVICE_MAP, _AT_LEAST = 1, 2, 0  # Flags of the driver's calls.
 _WRAP = 2**32  # Counters are compared in a circle.
 
 
-class _MemoryHandle(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_ubyte * 64),)
-
-
-@functools.cache
-def _driver() -> Any:
-    driver = ctypes.CDLL("libcuda.so.1")
-    signature = (c_void_p, c_uint64, c_uint, c_uint)
-    driver.cuStreamWriteValue32_v2.argtypes = driver.cuStreamWaitValue32_v2.argtypes = signature
-    return driver
-
-
-def _call(name: str, *arguments: Any) -> None:
-    if code := getattr(_driver(), name)(*arguments):
-        _driver().cuGetErrorString(code, byref(text := c_char_p()))
-        raise OSError(f"{name.removesuffix('_v2')}: {(text.value or b'unknown error').decode()}")
+def _call(name: str, *arguments: Any) -> Any:
+    """Call the driver through NVIDIA's bindings, which PyTorch's CUDA wheels install."""
+    try:
+        status, *results = getattr(importlib.import_module(_DRIVER), name)(*arguments)
+    except (ImportError, RuntimeError) as error:  # An old driver lacks some functions.
+        raise OSError(f"{name}: {error}") from error
+    if status:
+        raise OSError(f"{name}: {status.name}")
+    return results[0] if results else None
 
 
 class SharedGpu:
@@ -56,21 +49,17 @@ class SharedGpu:
         self._peers = [peer for peer in range(size) if peer != rank]
         self._slot_bytes = segment.slot_size(size, 64)
         self._undo = contextlib.ExitStack()
-        self._context, self._memory, self._counters_at = c_void_p(), c_uint64(), c_uint64()
         self._segment: Any = None
         self._counters: Any = None  # [reader * size + writer], written by the writer's stream.
         self._count = 0
         self._reading = False
 
     def offer(self) -> dict[str, Any]:
-        _call("cuDeviceGet", byref(device := c_int()), self._stream.device.index)
-        _call("cuDevicePrimaryCtxRetain", byref(self._context), device)
-        self._undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
+        self._context = _call("cuStreamGetCtx", self._stream.cuda_stream)
         _call("cuCtxSetCurrent", self._context)
-        _call("cuMemAlloc_v2", byref(self._memory), c_size_t(self._shape[0] * self._shape[1]))
-        self._undo.callback(_call, "cuMemFree_v2", self._memory)
-        _call("cuIpcGetMemHandle", byref(handle := _MemoryHandle()), self._memory)
-        offer: dict[str, Any] = {"memory": bytes(handle).hex()}
+        self._memory = _call("cuMemAlloc", self._shape[0] * self._shape[1])
+        self._undo.callback(_call, "cuMemFree", self._memory)
+        offer: dict[str, Any] = {"memory": _call("cuIpcGetMemHandle", self._memory).reserved.hex()}
         for file in ("segment", "counters") if self._rank == 0 else ():
             fd, offer[file] = segment.create(self._size, self._slot_bytes)
             self._undo.callback(os.close, fd)
@@ -82,21 +71,22 @@ class SharedGpu:
             first["segment"], self._rank, size, self._slot_bytes, crowded
         )
         with open(first["counters"]["path"], "r+b") as file:
-            pages = mmap.mmap(file.fileno(), 0)
-        self._counters = (ctypes.c_uint32 * size**2).from_buffer(pages)
-        _call("cuMemHostRegister_v2", self._counters, c_size_t(len(pages)), _DEVICE_MAP)
-        self._undo.callback(_call, "cuMemHostUnregister", self._counters)
-        _call("cuMemHostGetDevicePointer_v2", byref(self._counters_at), self._counters, 0)
+            self._counters = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint32)
+        pages = self._counters.ctypes.data
+        _call("cuMemHostRegister", pages, self._counters.nbytes, _DEVICE_MAP)
+        self._undo.callback(_call, "cuMemHostUnregister", pages)
+        self._counters_at = int(_call("cuMemHostGetDevicePointer", pages, 0))
         self._signal()  # Not every platform lets a stream do this.
         slots = []
         for peer, offer in enumerate(offers):
             address = self._memory
             if peer != self._rank:
-                handle = _MemoryHandle.from_buffer_copy(bytes.fromhex(offer["memory"]))
-                _call("cuIpcOpenMemHandle_v2", byref(address := c_uint64()), handle, _PEER_ACCESS)
+                handle = importlib.import_module(_DRIVER).CUipcMemHandle()
+                handle.reserved = bytes.fromhex(offer["memory"])
+                address = _call("cuIpcOpenMemHandle", handle, _PEER_ACCESS)
                 self._undo.callback(_call, "cuIpcCloseMemHandle", address)
-            slots.append(self._wrap(address.value))
-        return SharedChannel(self._rank, slots, self._meet)
+            slots.append(self._wrap(int(address)))
+        return SharedChannel(self._rank, slots, self._barrier)
 
     def _wrap(self, address: int) -> Tensor:
         layout = {"shape": self._shape, "typestr": "|u1", "data": (address, False), "version": 2}
@@ -104,16 +94,16 @@ class SharedGpu:
         return torch.as_tensor(memory, device=self._stream.device)
 
     def _counter(self, reader: int, writer: int) -> int:
-        return self._counters_at.value + 4 * (reader * self._size + writer)
+        return self._counters_at + 4 * (reader * self._size + writer)
 
     def _signal(self) -> None:
         self._count = count = (self._count + 1) % _WRAP
         stream = self._stream.cuda_stream
         _call("cuCtxSetCurrent", self._context)
         for peer in self._peers:
-            _call("cuStreamWriteValue32_v2", stream, self._counter(peer, self._rank), count, 0)
+            _call("cuStreamWriteValue32", stream, self._counter(peer, self._rank), count, 0)
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         self._signal()
         self._reading = True
         # CUDA cannot see these waits, and may put any stream behind one. If a wait is queued only
@@ -122,7 +112,7 @@ class SharedGpu:
         stream = self._stream.cuda_stream
         for peer in self._peers:
             counter = self._counter(self._rank, peer)
-            _call("cuStreamWaitValue32_v2", stream, counter, self._count, _AT_LEAST)
+            _call("cuStreamWaitValue32", stream, counter, self._count, _AT_LEAST)
 
     def finish(self) -> None:
         """After an operation: have the stream tell the peers when it has read their outboxes."""
@@ -132,8 +122,8 @@ class SharedGpu:
 
     def in_use(self) -> bool:
         """Whether a peer may still read this rank's outboxes."""
-        row = self._rank * self._size
-        return any((self._counters[row + p] - self._count) % _WRAP > 2**31 for p in self._peers)
+        row = self._counters[self._rank * self._size :][: self._size].tolist()
+        return any((row[peer] - self._count) % _WRAP > 2**31 for peer in self._peers)
 
     def abort(self) -> None:
         """End the host's wait. Safe from any thread."""

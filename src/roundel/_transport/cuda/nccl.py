@@ -2,6 +2,7 @@
 
 `ProcessGroupNCCL` is not used. Its watchdog ends the process when a peer is lost, which an elastic
 job has to outlive, and it needs the rendezvous store, which may be gone by the first operation.
+The calls go through ctypes, since NVIDIA's bindings for NCCL (nccl4py) do not come with PyTorch.
 """
 
 import ctypes

@@ -12,7 +12,8 @@ from roundel._transport.cuda.channels import (
     SendRecv,
     SharedChannel,
 )
-from roundel._transport.cuda.route import Hierarchy
+from roundel._transport.cuda.route import Levels
+from roundel._transport.hierarchy import Hierarchy
 
 _SLOT_RATIO = 256  # A GPU's outbox against a CPU's slot, which has to stay in cache.
 _LARGEST_OUTBOX = 256 * 2**20
@@ -66,7 +67,7 @@ class Topology(NamedTuple):
     def shared_shape(self, slot_bytes: int) -> tuple[int, int]:
         """How many outboxes a rank on a shared GPU has, and the bytes in any rank's outbox."""
         relayed = self.needs_ipc and self.needs_nccl
-        least = 256 * self.size * (self.size if relayed else 1)  # An aligned cut for each rank.
+        least = 256 * self.size * (self.size if relayed else 1)  # An aligned shard for each rank.
         return 3 if relayed else 2, max(min(slot_bytes * _SLOT_RATIO, _LARGEST_OUTBOX), least)
 
     def channels(
@@ -76,7 +77,7 @@ class Topology(NamedTuple):
         send_recv: SendRecv,
         device: torch.device,
         capacity: int,
-    ) -> tuple[Channel, Hierarchy | None]:
+    ) -> tuple[Channel, Levels | None]:
         """The channel of all ranks, and the hierarchy if there is one.
 
         `shared_channel` is that of this rank's GPU, if `needs_ipc`. `send_recv` numbers GPUs.
@@ -90,17 +91,12 @@ class Topology(NamedTuple):
             return shared_channel, None
         if shared_channel:
             across = None if shared_channel.rank else by_messages(gpu, everyone)
-            hierarchy = Hierarchy(shared_channel, across, 1, list(map(len, self.gpus)), gpu)
-            return RelayChannel(
-                rank, self.gpus, shared_channel, send_recv
-            ), None if self.flat else hierarchy
+            levels = Levels(Hierarchy(self.gpus, rank, 1), shared_channel, across)
+            relay = RelayChannel(levels.plan, shared_channel, send_recv)
+            return relay, None if self.flat else levels
         if not self.hosts:
             return by_messages(rank, everyone), None
-        number, own = next((n, host) for n, host in enumerate(self.hosts) if rank in host)
-        sizes, rail = list(map(len, self.hosts)), own.index(rank)
-        across = (
-            by_messages(rank, [host[rail] for host in self.hosts]) if rail < min(sizes) else None
-        )
-        return by_messages(rank, everyone), Hierarchy(
-            by_messages(rank, own), across, min(sizes), sizes, number
-        )
+        plan = Hierarchy(self.hosts, rank, self.size)
+        within = by_messages(rank, self.hosts[plan.node])
+        across = by_messages(rank, plan.rail) if plan.rail else None
+        return by_messages(rank, everyone), Levels(plan, within, across)

@@ -1,4 +1,8 @@
-"""Splits a reduction into a stage inside each host and a stage across hosts.
+"""The plan of a collective on two levels, for CPUs and GPUs alike.
+
+A node is a set of ranks with a fast link among them: a host, or a GPU that ranks share. An
+allreduce is a reduce-scatter in each node, an allreduce of each shard between the nodes, and an
+allgather in each node. A rail is the ranks that hold the same shard, one in each node.
 
 Half types may travel, but sums are formed in float32. What travels in a half type is always a
 mean, which can neither overflow nor vanish, and it is weighted again on arrival.
@@ -13,9 +17,9 @@ from roundel._kernels.reduction import HALF_TYPES, Reduction
 
 
 class Stages(NamedTuple):
-    within: Reduction  # Gives a host's partial result, ...
+    within: Reduction  # Gives a node's partial result, ...
     wire: torch.dtype  # ... which travels in this type.
-    weights: Sequence[float]  # One for each host's partial result, or none.
+    weights: Sequence[float]  # One for each node's partial result, or none.
     whole: Reduction  # From the partial results straight to the target.
     across: Reduction  # From the partial results to a result that travels again, ...
     result: torch.dtype  # ... in this type, ...
@@ -23,15 +27,38 @@ class Stages(NamedTuple):
 
 
 def needs_one_stage(how: Reduction, dtype: torch.dtype) -> bool:
-    """Whether a host's partial sum could wrap where the final result would not."""
+    """Whether a node's partial sum could wrap where the final result would not."""
     exact = not dtype.is_floating_point and not dtype.is_complex
     return exact and how.op == "sum" and (how.divisor != 1 or how.postscale != 1)
 
 
+class Hierarchy:
+    """One rank's view of `nodes`, each a list of ranks."""
+
+    def __init__(self, nodes: Sequence[Sequence[int]], rank: int, max_rails: int) -> None:
+        self.nodes = nodes
+        self.sizes = [len(node) for node in nodes]
+        self.places = {r: (n, i) for n, node in enumerate(nodes) for i, r in enumerate(node)}
+        self.node, self.index = self.places[rank]
+        self.rails = min(max_rails, *self.sizes)
+        self.rail = [node[self.index] for node in nodes] if self.index < self.rails else []
+        # For each rank of this node, the ranks that it is the agent of.
+        self.served: list[list[int]] = [[] for _ in nodes[self.node]]
+        for other in sorted(self.places):
+            self.served[self.places[self.agent(self.node, other)][1]].append(other)
+
+    def agent(self, node: int, rank: int) -> int:
+        """The rank of `node` that sends to and receives from `rank` on the node's behalf."""
+        return self.nodes[node][self.places[rank][1] % self.sizes[node]]
+
+    def stages(self, how: Reduction, source: torch.dtype, target: torch.dtype) -> Stages:
+        return plan_stages(how, source, target, self.sizes, self.node)
+
+
 def plan_stages(
-    how: Reduction, source: torch.dtype, target: torch.dtype, sizes: Sequence[int], host: int
+    how: Reduction, source: torch.dtype, target: torch.dtype, sizes: Sequence[int], node: int
 ) -> Stages:
-    """`sizes` has the number of ranks on each host, of which this rank's is number `host`."""
+    """`sizes` has the number of ranks in each node, of which this rank's is number `node`."""
     wire = target
     if how.op == "sum" and how.wire and target.is_floating_point and target.itemsize > 2:
         wire = how.wire
@@ -46,7 +73,7 @@ def plan_stages(
     if how.op != "sum" or wire not in HALF_TYPES:
         return Stages(within, wire, (), whole, whole, target, None)
 
-    within = within._replace(divisor=sizes[host])
+    within = within._replace(divisor=sizes[node])
     weights = [float(size) for size in sizes]
     if wire == target:
         return Stages(within, wire, weights, whole, whole, target, None)
