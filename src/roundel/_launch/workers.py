@@ -65,7 +65,13 @@ class Interrupted:
     signal: signal.Signals
 
 
-News = Exited | HostReady | HostLost | Interrupted
+@dataclass(frozen=True)
+class StoppedProcesses:
+    host: str
+    by_worker: dict[str, list[int]]  # The process ids, for every worker that runs there.
+
+
+News = Exited | HostReady | HostLost | Interrupted | StoppedProcesses
 
 
 class WorkerPool:
@@ -201,6 +207,10 @@ class WorkerPool:
         for connection in self._ready():
             connection.order("signal", number=number, worker=worker)
 
+    def find_stopped(self, host: str) -> None:
+        """Ask a host that is ready which processes are stopped. `StoppedProcesses` follows."""
+        self.hosts[host].order("find_stopped")
+
     def stop(self, number: int) -> None:
         """Ask every worker to end. Those that outlast the stop timeout or a Ctrl-C are killed."""
         self.signal(number)
@@ -250,6 +260,8 @@ class WorkerPool:
             how = event["how"] or describe_exit(event["code"])
             self._record_ending(event["worker"], how)
             return Exited(event["worker"], host, event["code"], how, event["stderr"])
+        if kind == "stopped":
+            return StoppedProcesses(host, event["processes"])
         if kind == "error":
             advice = "Check the firewall, or choose another interface with --network-interface."
             return self._lose(connection, f"it {event['text']}\n{advice}")

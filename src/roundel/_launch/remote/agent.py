@@ -19,6 +19,7 @@ import subprocess
 import termios
 import time
 import tty
+from collections.abc import Iterator
 from fcntl import ioctl
 from pathlib import Path
 from struct import pack
@@ -160,6 +161,15 @@ class Agent:
         for pid in _descendants():
             _kill(pid, number)
 
+    def find_stopped(self) -> None:
+        """Report the processes in each worker's session that a signal has stopped."""
+        stopped = [(pid, int(fields[3])) for pid, fields in _processes() if fields[0] == b"T"]
+        processes = {
+            name: [pid for pid, session in stopped if session == leader]
+            for leader, (name, _) in self._workers.items()
+        }
+        self._emit("stopped", processes=processes)
+
     def _emit(self, event: str, data: bytes = b"", **facts: Any) -> None:
         header = json.dumps({"event": event, "size": len(data), **facts})
         self._unsent += header.encode() + b"\n" + data
@@ -230,12 +240,18 @@ def _kill(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def _processes() -> Iterator[tuple[int, list[bytes]]]:
+    """Each process, with the fields of its /proc/PID/stat: state, parent, group, session, ..."""
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if fields := Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split():
+                yield int(name), fields
+
+
 def _descendants() -> list[int]:
     children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError):
-            parent = int(Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(name))
+    for pid, fields in _processes():
+        children.setdefault(int(fields[1]), []).append(pid)
     found = [os.getpid()]
     for pid in found:
         found += children.pop(pid, [])
