@@ -1,5 +1,6 @@
 """Real users of torch.distributed reach the same weights as over Gloo."""
 
+import contextlib
 import os
 from unittest import mock
 
@@ -7,6 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 
 import roundel
 from tests.support.c10d import default_group
@@ -24,49 +28,88 @@ def samples():
     return [{"x": x, "labels": x[:5].argmax()} for x in inputs]
 
 
-def train(model):
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    for batch in torch.utils.data.DataLoader(samples()[roundel.rank() :: roundel.size()], 3):
+def batches():
+    return list(torch.utils.data.DataLoader(samples()[roundel.rank() :: roundel.size()], 3))
+
+
+def train(model, data=None, optimizer=None, after_step=lambda: None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for batch in data or batches():
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(batch["x"]), batch["labels"]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
+        after_step()
 
 
-def ddp(backend, folder):
+def ddp(backend, folder, hook=None, state=None, **options):
     model = build()
-    train(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4))
+    if options.get("find_unused_parameters"):
+        model[1].idle = nn.Parameter(torch.ones(3))
+    wrapped = DistributedDataParallel(model, **{"bucket_cap_mb": 1e-4} | options)
+    if hook:
+        wrapped.register_comm_hook(state, hook)
+    train(wrapped)
     return list(model.parameters())
 
 
 def ddp_with_options(backend, folder):
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-
-    model = build()
-    model[1].idle = nn.Parameter(torch.ones(3))
-    wrapped = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-    wrapped.register_comm_hook(None, allreduce_hook)
-    train(wrapped)
-    return list(model.parameters())
+    options = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+    return ddp(backend, folder, default_hooks.allreduce_hook, **options)
 
 
 def ddp_with_static_graph(backend, folder):
-    model = build()
-    train(nn.parallel.DistributedDataParallel(model, static_graph=True, bucket_cap_mb=1e-4))
-    return list(model.parameters())
+    return ddp(backend, folder, static_graph=True)
 
 
 def ddp_with_unused_parameters(backend, folder):
-    model = build()
-    model[1].idle = nn.Parameter(torch.ones(3))
-    train(nn.parallel.DistributedDataParallel(model, find_unused_parameters=True))
-    return list(model.parameters())
+    return ddp(backend, folder, find_unused_parameters=True)
 
 
 def ddp_with_builtin_hook(backend, folder):
-    wrapped = nn.parallel.DistributedDataParallel(model := build(), bucket_cap_mb=1e-4)
+    wrapped = DistributedDataParallel(model := build(), bucket_cap_mb=1e-4)
     wrapped._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
     train(wrapped)
+    return list(model.parameters())
+
+
+def ddp_with_power_sgd(backend, folder):
+    """Its callbacks start further allreduces, which keep one order only with a single bucket."""
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+    return ddp(backend, folder, powerSGD_hook.powerSGD_hook, state, bucket_cap_mb=25)
+
+
+def ddp_with_sparse_gradients(backend, folder):
+    model = nn.Sequential(*build(), table := nn.EmbeddingBag(11, 5, sparse=True))
+    model.forward = lambda x: model[:3](x) + table(x.mul(3).long() % 11)
+    wrapped, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+    for step, batch in enumerate(batches()):
+        with contextlib.nullcontext() if step % 2 else wrapped.no_sync():
+            nn.functional.cross_entropy(wrapped(batch["x"]), batch["labels"]).backward()
+        if step % 2:
+            assert table.weight.grad.is_sparse
+            optimizer.step()
+            optimizer.zero_grad()
+    return list(model.parameters())
+
+
+def zero_with_uneven_data_and_buffers(backend, folder):
+    from torch.distributed.algorithms.join import Join
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    wrapped = DistributedDataParallel(model := build().append(nn.BatchNorm1d(5)))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.9)
+    with Join([wrapped, optimizer]):
+        train(wrapped, batches()[roundel.rank() :], optimizer)
+    optimizer.consolidate_state_dict()
+    return list(model.parameters())
+
+
+def local_sgd(backend, folder):
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+
+    model, averager = build(), PeriodicModelAverager(1)
+    train(model, after_step=lambda: averager.average_parameters(model.parameters()))
     return list(model.parameters())
 
 
@@ -76,20 +119,65 @@ def ddp_with_a_hook_that_waits(backend, folder):
         future.wait()
         return future.then(lambda done: done.value()[0])
 
-    wrapped = nn.parallel.DistributedDataParallel(model := build(), bucket_cap_mb=1e-4)
-    wrapped.register_comm_hook(None, hook)
-    train(wrapped)
-    return list(model.parameters())
+    return ddp(backend, folder, hook)
+
+
+def sharded(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    model = build()
+    for part in (model[0], model[2], model):
+        fully_shard(part, mesh=mesh)
+    return model
 
 
 def fsdp2(backend, folder):
-    from torch.distributed.fsdp import fully_shard
-
-    model, mesh = build(), dist.device_mesh.init_device_mesh("cpu", (roundel.size(),))
-    for part in (model[0], model[2], model):
-        fully_shard(part, mesh=mesh)
-    train(model)
+    train(model := sharded(init_device_mesh("cpu", (roundel.size(),))))
     return [parameter.full_tensor() for parameter in model.parameters()]
+
+
+def fsdp2_through_checkpoints(backend, folder):
+    """From sharded over all ranks to replicated, and on to a whole model that rank 0 sends."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint import state_dict
+
+    size, names = roundel.size(), ("replicas", "shards")
+    train(first := sharded(init_device_mesh("cpu", (size,))))
+    dcp.async_save(first.state_dict(), checkpoint_id=f"{folder}/a").result()
+    second = sharded(init_device_mesh("cpu", (size, 1), mesh_dim_names=names))
+    dcp.load(second.state_dict(), checkpoint_id=f"{folder}/a")
+    train(second)
+    dcp.save(second.state_dict(), checkpoint_id=f"{folder}/b")
+    dcp.load(whole := build().state_dict(), checkpoint_id=f"{folder}/b")
+    options = state_dict.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    state_dict.set_model_state_dict(first, {} if roundel.rank() else whole, options=options)
+    return [parameter.full_tensor() for parameter in first.parameters()]
+
+
+def dtensors(backend, folder):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    mesh, model = init_device_mesh("cpu", (roundel.size(),)), build()
+    first = distribute_tensor(model[0].weight.detach(), mesh, [Shard(0)]).requires_grad_()
+    second = distribute_tensor(model[2].weight.detach(), mesh, [Shard(1)]).requires_grad_()
+    product = (second @ first).redistribute(placements=[Shard(0)])
+    product.redistribute(placements=[Shard(1)]).full_tensor().square().sum().backward()
+    return [(x - x.grad).redistribute(placements=[Replicate()]).to_local() for x in (first, second)]
+
+
+def pipeline(backend, folder):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    model, rank, size = build(), roundel.rank(), roundel.size()
+    own = nn.Sequential(*model[rank : rank + 1 if rank < size - 1 else None], nn.PReLU())
+    schedule = ScheduleGPipe(
+        PipelineStage(own, rank, size, torch.device("cpu")), 2, nn.functional.cross_entropy
+    )
+    batch = torch.utils.data.default_collate(samples())
+    schedule.step(*[batch["x"]] * (rank == 0), target=batch["labels"])
+    torch.optim.SGD(own.parameters(), 1).step()
+    dist.all_gather_object(stages := [None] * size, list(own.parameters()))
+    return [parameter for stage in stages for parameter in stage]
 
 
 def lightning(backend, folder):
@@ -169,12 +257,19 @@ def pool():
         ddp_with_unused_parameters,
         ddp_with_builtin_hook,
         ddp_with_a_hook_that_waits,
+        ddp_with_power_sgd,
+        ddp_with_sparse_gradients,
+        zero_with_uneven_data_and_buffers,
+        local_sgd,
         fsdp2,
+        fsdp2_through_checkpoints,
+        dtensors,
+        pipeline,
         lightning,
         hugging_face,
     ],
 )
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.long), 3])
 def test_same_weights_as_over_gloo(pool, client, size, tmp_path):
     def work():
         with mock.patch.dict(os.environ):

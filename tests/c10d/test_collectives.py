@@ -1,17 +1,18 @@
 """torch.distributed's calls on the roundel back end."""
 
 import os
-from unittest import mock
+import threading
+import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import torch.distributed.checkpoint as dcp
 
 import roundel
-from roundel._c10d.work import _in_background
-from roundel._rendezvous.ranks import RankTable
-from tests.support.c10d import default_group
+from tests.support.c10d import default_group, value
 
 
 @pytest.fixture(params=[3, "aab"], ids=["host", "hosts"])
@@ -21,10 +22,6 @@ def run(request, ranks):
             return work(dist.get_rank())
 
     return lambda work: ranks(request.param).run(inside, work)
-
-
-def value(rank, *shape):
-    return torch.arange(torch.Size(shape).numel()).view(shape) * (rank + 1.0) + rank
 
 
 def test_reductions(run):
@@ -51,8 +48,8 @@ def test_reductions(run):
         assert torch.equal(
             functional.all_reduce(value(rank, 6), "sum", dist.group.WORLD), stack.sum(0)
         )
-        with pytest.raises(ValueError, match="no BXOR"):
-            dist.all_reduce(torch.ones(1).int(), dist.ReduceOp.BXOR)
+        with pytest.raises(ValueError, match="take integers and bools"):
+            dist.all_reduce(torch.ones(1), dist.ReduceOp.BXOR)
 
     run(work)
 
@@ -184,18 +181,102 @@ def test_a_rank_that_dies_under_ddp_is_named(fresh_ranks):
     assert "rank 1 exited with status 4" in str(survivor.error)
 
 
-@pytest.mark.parametrize("idle_core", [False, True])
-def test_ddp_uses_other_threads_only_if_a_core_is_idle(ranks, idle_core):
+def test_a_wait_times_out_and_the_operation_goes_on(ranks):
     def work():
-        with (
-            default_group("roundel"),
-            mock.patch.object(RankTable, "crowded", return_value=not idle_core),
-            mock.patch("roundel._c10d.work._in_background", wraps=_in_background) as handed_over,
-        ):
+        brief, rank = timedelta(milliseconds=20), roundel.rank()
+        own, got, works = value(rank, 3), torch.zeros(3), []
+        with default_group("roundel"):
+            for turn in range(2):  # Rank 1 starts only when rank 0 has timed out.
+                if rank == turn:
+                    works = [dist.all_reduce(own, async_op=True), dist.barrier(async_op=True)]
+                    works += [dist.isend(value(1, 3), 0) if rank else dist.irecv(got, 1)]
+                    works[1].get_future()
+                if rank == turn == 0:
+                    for work in works:
+                        with pytest.raises(RuntimeError, match=r"timed out.* 0.02 s"):
+                            work.wait(brief)
+                        assert not work.is_completed()
+                    options = dist.distributed_c10d.BarrierOptions()
+                    options.asyncOp, options.timeout = False, brief
+                    with pytest.raises(RuntimeError, match="timed out"):
+                        dist.group.WORLD.barrier(options)
+                elif rank == turn:
+                    dist.barrier()
+                roundel.barrier()
+            assert all(work.wait(timedelta(minutes=1)) for work in works)
+        return own.tolist(), got.tolist()
+
+    assert ranks(2).run(work) == [([1, 4, 7], [1, 3, 5]), ([1, 4, 7], [0, 0, 0])]
+
+
+def test_a_failed_work_is_completed_and_holds_its_error(ranks):
+    def work():
+        with default_group("roundel"):
+            work = dist.all_reduce(torch.ones(1 + roundel.rank()), async_op=True)
+            while not work.is_completed():
+                time.sleep(0.001)
+            assert not work.is_success() and isinstance(work.exception(), roundel.MismatchError)
+            with pytest.raises(roundel.MismatchError):
+                work.wait(timedelta(minutes=1))
+            dist.barrier()
+
+    ranks(2).run(work)
+
+
+def test_a_coalescing_block_waits_for_its_messages(run):
+    def work(rank):
+        got, rows = torch.zeros(5), torch.zeros(3, 2)
+        with dist._coalescing_manager(device=torch.device("cpu")):
+            dist.isend(value(rank, 5), (rank + 1) % 3)
+            dist.irecv(got, (rank - 1) % 3)
+            dist.all_gather(list(rows), value(rank, 2), async_op=True)
+        assert torch.equal(got, value((rank - 1) % 3, 5))
+        assert torch.equal(rows, torch.stack([value(r, 2) for r in range(3)]))
+
+    run(work)
+
+
+def test_training_goes_on_during_a_background_save(ranks, tmp_path):
+    def work():
+        rank = roundel.rank()
+        with default_group("roundel"):
+            for turn in range(2):  # The save's first call comes before the sum on rank 0 alone.
+                if turn == rank:
+                    saving = dcp.async_save({f"{rank}": value(rank, 5)}, checkpoint_id=tmp_path)
+                    time.sleep(0.1)
+                else:
+                    summing = dist.all_reduce(own := value(rank, 2), async_op=True)
+            saving.result(), summing.wait()
+            dcp.load(loaded := {"0": torch.zeros(5), "1": torch.zeros(5)}, checkpoint_id=tmp_path)
+        assert own.tolist() == [1, 4]
+        assert all(torch.equal(loaded[f"{r}"], value(r, 5)) for r in range(2))
+
+    ranks(2).run(work)
+
+
+@pytest.mark.parametrize("default", ["gloo", "cpu:roundel,cuda:roundel", "cpu:gloo,cuda:roundel"])
+def test_under_other_default_groups(ranks, default):
+    def work():
+        with default_group(default):
+            ends, own = dist.new_group([0, 2], backend="roundel"), value(roundel.rank(), 2)
+            if roundel.rank() != 1:
+                dist.all_reduce(own, dist.ReduceOp.AVG, ends)
+                dist.recv(own, 2, ends) if roundel.rank() == 0 else dist.send(own * 2, 0, ends)
+                dist.destroy_process_group(ends)
+            dist.all_reduce(own, group=dist.new_group())
+            return own.tolist()
+
+    assert ranks(3).run(work) == [[4, 12]] * 3
+
+
+@pytest.mark.parametrize(("layout", "threaded"), [(2, False), ("ab", True)])
+def test_ddp_uses_other_threads_only_where_overlap_pays(fresh_ranks, layout, threaded):
+    def work():
+        torch.set_num_threads(os.cpu_count())  # No core is idle.
+        with default_group("roundel"):
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1, bias=False))
             model(torch.full((1, 3), float(dist.get_rank()))).backward()
-            return model.module.weight.grad, handed_over.called
+            names = [thread.name for thread in threading.enumerate()]
+            return model.module.weight.grad.tolist(), "roundel-future" in names
 
-    for gradient, threaded in ranks(3).run(work):
-        torch.testing.assert_close(gradient, torch.ones(1, 3))
-        assert threaded == idle_core
+    assert fresh_ranks(layout).run(work) == [([[0.5] * 3], threaded)] * 2

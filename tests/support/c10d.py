@@ -2,9 +2,15 @@ import contextlib
 import itertools
 import os
 
+import torch
 import torch.distributed as dist
 
 import roundel
+
+
+def value(rank, *shape):
+    """Small whole numbers that differ by rank and by position."""
+    return torch.arange(torch.Size(shape).numel()).view(shape) * (rank + 1.0) + rank
 
 
 @contextlib.contextmanager

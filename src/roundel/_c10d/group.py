@@ -2,6 +2,9 @@
 
 # mypy: disable-error-code="override, assignment"
 
+import functools
+import itertools
+import threading
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -13,21 +16,45 @@ from torch import Tensor
 from roundel._c10d.pairs import Pair
 from roundel._c10d.session import Session
 from roundel._c10d.work import HeldWork, Work
-from roundel._collectives import shortcut, start
+from roundel._collectives import shortcut, sparse, start
 from roundel._collectives.handle import Handle
 from roundel._training.internals import called_by_ddp
 
 _OPS = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
+_BITWISE = {"BAND": "min", "BOR": "max", "BXOR": "sum"}
+_MOST_UNFINISHED = 16
 
 
-def _reduction(options: Any) -> tuple[str, float]:
-    """The op and its prescale factor."""
-    op: Any = getattr(options, "reduceOp", dist.ReduceOp(dist.ReduceOp.SUM))
-    if op.op.name == "PREMUL_SUM":
-        return "sum", float(op.__getstate__()[1])
-    if op.op.name not in _OPS:
-        raise ValueError(f"The roundel back end has no {op.op.name}. Use one of {', '.join(_OPS)}.")
-    return _OPS[op.op.name], 1.0
+class _Bits:
+    """A compressor that gives each bit a byte, so that an ordinary op does a bitwise one's work."""
+
+    def compress(self, tensor: Tensor) -> tuple[Tensor, Any]:
+        if tensor.is_floating_point() or tensor.is_complex():
+            raise ValueError(f"BAND, BOR and BXOR take integers and bools, not {tensor.dtype}.")
+        shifts = torch.arange(8, dtype=torch.uint8, device=tensor.device)
+        octets = tensor.contiguous().unsqueeze(-1).view(torch.uint8)
+        return octets.unsqueeze(-1) >> shifts & 1, (shifts, tensor.dtype)
+
+    def decompress(self, tensor: Tensor, ctx: Any) -> Tensor:
+        shifts, dtype = ctx
+        return ((tensor & 1) << shifts).sum(-1, dtype=torch.uint8).view(dtype).squeeze(-1)
+
+
+def _reduction(options: Any) -> dict[str, Any]:
+    """The arguments for a reduction. `options` are PyTorch's, or its op alone, or None."""
+    op: Any = getattr(options, "reduceOp", options) or dist.ReduceOp.SUM
+    name = getattr(op, "op", op).name
+    if name == "PREMUL_SUM":
+        return {"op": "sum", "prescale": float(op.__getstate__()[1])}
+    if name in _BITWISE:
+        return {"op": _BITWISE[name], "compression": _Bits()}
+    return {"op": _OPS.get(name, name)}
+
+
+def _data(tensor: Tensor) -> Tensor:
+    """An alias with its own version counter: PyTorch's back ends write unseen by autograd."""
+    wait = getattr(tensor, "trigger_wait", None)  # It came from a functional collective.
+    return (wait() if wait else tensor).data
 
 
 def _fill(targets: Sequence[Tensor], results: Sequence[Tensor], what: str) -> None:
@@ -38,29 +65,37 @@ def _fill(targets: Sequence[Tensor], results: Sequence[Tensor], what: str) -> No
                 f"{target.numel()} of {target.dtype}."
             )
         with torch.inference_mode(target.is_inference()):
-            target.data.copy_(result.view(target.shape))
+            _data(target).copy_(result.view(target.shape))
+
+
+def _replace(targets: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
+    """Put sparse results in `targets` themselves, since an alias would not see new entries."""
+    for target, result in zip(targets, results, strict=True):
+        with torch.inference_mode(target.is_inference()), torch.no_grad():
+            target.copy_(result)
+    return results
 
 
 def _flat(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.detach().reshape(-1) for tensor in tensors]
+    return [_data(tensor).reshape(-1) for tensor in tensors]
 
 
 class ProcessGroupRoundel(dist.ProcessGroup):
+    _device_types = (torch.device("cpu"), torch.device("cuda"))
+
     def __init__(self, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
-        self._name, self._description = options.group_id, ""
-        self._undelivered: list[Work] = []
+        self._name: str = options.group_id
+        self._unfinished: dict[Work, None] = {}  # Async collectives, oldest first.
+        self._coalesced: list[Work] | None = None  # The messages of a coalescing block.
+        self._checkpoint_calls = itertools.count()
         self._pairs: dict[int, Pair] = {}
         self._session: Session
-        if ranks := options.global_ranks_in_group:
-            world = dist.group.WORLD
-            if not isinstance(world, ProcessGroupRoundel):
-                raise ValueError('A "roundel" subgroup needs init_process_group("roundel").')
+        if isinstance(world := dist.group.WORLD, ProcessGroupRoundel):
             self._session = world._session
-            self._set = self._session.open(self._name, ranks)
+            self._set = self._session.open(self._name, options.global_ranks_in_group)
         else:
-            timeout = options.timeout.total_seconds()
-            self._session = Session(options.store, self.rank(), self.size(), timeout)
+            self._session = Session(options)
             self._set = self._session.world
         self._ranks = self._set._require("init_process_group").ranks
 
@@ -68,16 +103,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         return "roundel"
 
     def getGroupName(self) -> str:
-        return str(self._name)
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
+        return self._name
 
     def _get_backend(self, device: torch.device) -> Any:
         return SimpleNamespace(supports_splitting=False, supports_coalescing=False)
@@ -85,14 +111,20 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def shutdown(self) -> None:
         if self._set is self._session.world:
             return self._session.close()
-        for members in [self._set, *(pair.members for pair in self._pairs.values())]:
-            self._session.leave(members)
+        self._session.leave(self._set)
+        for pair in self._pairs.values():
+            if pair.members.done() and not pair.members.exception():
+                self._session.leave(pair.members.result())
 
     def abort(self) -> None:
         self._session.close("aborted its process group")
 
     def _how(self, options: Any) -> dict[str, Any]:
-        return {"process_set": self._set, "blocking": not getattr(options, "asyncOp", True)}
+        how = {"process_set": self._set, "blocking": not getattr(options, "asyncOp", True)}
+        # Unnamed calls pair up in order, but those of `dcp.async_save` race with the training's.
+        if threading.current_thread().name.startswith("AsyncCheckpointExecutor"):
+            how["name"] = f"call {next(self._checkpoint_calls)} of async_save"
+        return how
 
     def _work(
         self,
@@ -100,51 +132,65 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         outputs: Sequence[Tensor],
         deliver: Callable[[Any], None] | None = None,
     ) -> Work:
-        work = Work(handle._then(deliver) if deliver else handle, list(outputs))
+        started = handle._then(deliver) if deliver else handle
         if handle._blocking:
-            work.wait()
-        elif deliver:
-            self._undelivered = [w for w in self._undelivered if not w.is_delivered()] + [work]
-        return work
+            started.wait()
+            return Work((), list(outputs))
+        if len(self._unfinished) > _MOST_UNFINISHED:  # Let go of those that nobody waits for.
+            [*self._unfinished, started][0].done()
+        return Work([started], list(outputs), self._unfinished)
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+    def _start_coalescing(self, device: torch.device) -> None:
+        """Calls go on starting at once. Coalescing only gives them one `Work`."""
+        self._coalesced = []
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        messages, self._coalesced = self._coalesced or [], None
+        return Work([*self._unfinished, *messages], [])
+
+    def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        (op, factor), how = _reduction(opts), self._how(opts)
-        if how["blocking"] and len(tensors) == 1:
-            done = shortcut.allreduce(tensors[0], True, op, None, factor, 1.0, self._set, "active")
+        how = _reduction(op or opts) | self._how(opts)
+        data = [*map(_data, tensors)]
+        if how["blocking"] and len(data) == 1 and "compression" not in how:
+            op, name, factor = how["op"], how.get("name"), how.get("prescale", 1.0)
+            done = shortcut.allreduce(data[0], True, op, name, factor, 1.0, self._set, "active")
             if done is not None:
-                return Work(None, tensors)
-        held = tensors[0].is_cpu and called_by_ddp() and self._session.holds_buckets()
+                return Work((), tensors)
+        held = data[0].is_cpu and called_by_ddp() and self._session.holds_buckets()
         how["blocking"] |= held
-        handle = start.allreduce(tensors, op=op, prescale=factor, in_place=True, **how)
+        if data[0].is_sparse:
+            handle = sparse.allreduce(data, **how)._then(functools.partial(_replace, tensors))
+        else:
+            handle = start.allreduce(data, in_place=True, **how)
         return HeldWork(handle, tensors) if held else self._work(handle, tensors)
 
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
-        (op, factor), root = _reduction(opts), opts.rootRank
-        handle = start.allreduce(
-            tensors,
-            op=op,
-            prescale=factor,
-            in_place=root == self.rank(),
-            context={"dst": root},
-            **self._how(opts),
-        )
+        root, how = opts.rootRank, _reduction(opts) | self._how(opts)
+        data = [*map(_data, tensors)]
+        handle = start.allreduce(data, in_place=root == self.rank(), context={"dst": root}, **how)
         return self._work(handle, tensors)
 
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
-        root = self._ranks[opts.rootRank]
-        return self._work(start.broadcast(tensors, root, in_place=True, **self._how(opts)), tensors)
+    def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> Work:
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        root = self._ranks[getattr(opts, "rootRank", opts or root)]
+        handle = start.broadcast([*map(_data, tensors)], root, in_place=True, **self._how(opts))
+        return self._work(handle, tensors)
 
     def barrier(self, opts: Any = None) -> Work:
-        # Programs take a barrier to complete the async calls before it, as it does over Gloo.
-        while self._undelivered and not getattr(opts, "asyncOp", True):
-            self._undelivered.pop(0).wait()
-        return self._work(start.barrier(**self._how(opts)), [])
+        """It completes the async collectives before it, as Gloo's does."""
+        how = self._how(opts)
+        if blocking := how["blocking"]:  # A thread that drives the operation cannot time out.
+            how["blocking"] = opts.timeout.total_seconds() <= 0
+        work = Work([start.barrier(**how), *self._unfinished], [])
+        if blocking:
+            work.wait(opts.timeout)
+        return work
 
     def allgather(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+        self, outputs: Sequence[Sequence[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         def deliver(outcome: Any) -> None:
             for targets, joined, counts in zip(outputs, *outcome, strict=True):
@@ -152,6 +198,12 @@ class ProcessGroupRoundel(dist.ProcessGroup):
 
         handle = start.allgather(_flat(inputs), **self._how(opts))
         return self._work(handle, [target for row in outputs for target in row], deliver)
+
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        """`outputs` has a list for each rank, whereas `allgather` has one for each input."""
+        return self.allgather(list(zip(*outputs, strict=True)), inputs, opts)
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
@@ -166,8 +218,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def _scatter_reduced(
         self, outputs: list[Tensor], inputs: list[Tensor], rows: list[int] | None, opts: Any
     ) -> Work:
-        op, factor = _reduction(opts)
-        handle = start.reducescatter(inputs, op=op, prescale=factor, rows=rows, **self._how(opts))
+        handle = start.reducescatter(inputs, rows=rows, **_reduction(opts), **self._how(opts))
         return self._work(handle, outputs, lambda got: _fill(outputs, got, "reduce_scatter"))
 
     def reduce_scatter(
@@ -200,9 +251,8 @@ class ProcessGroupRoundel(dist.ProcessGroup):
                 )
             _fill([output], outcome[:1], "all_to_all_single")
 
-        return self._work(
-            start.alltoall(tensor, rows or None, **self._how(opts)), [output], deliver
-        )
+        handle = start.alltoall(_data(tensor), rows or None, **self._how(opts))
+        return self._work(handle, [output], deliver)
 
     def _exchange(
         self, outgoing: dict[int, Tensor], incoming: dict[int, Tensor], what: str, opts: Any
@@ -237,7 +287,11 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         if peer not in self._pairs:
             ranks = sorted([self._ranks[peer], self._ranks[self.rank()]])
             self._pairs[peer] = Pair(self._session, f"pair in {self._name}", ranks)
-        return Work(self._pairs[peer].transfer(tensors, self._ranks[sender], tag), tensors)
+        started = self._pairs[peer].transfer([*map(_data, tensors)], self._ranks[sender], tag)
+        work = Work([started], tensors)
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
 
     def send(self, tensors: list[Tensor], receiver: int, tag: int) -> Work:
         return self._transfer(tensors, receiver, self.rank(), tag)

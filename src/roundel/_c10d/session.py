@@ -1,4 +1,4 @@
-"""The job behind torch.distributed's default group. It is apart from that of `roundel.init()`."""
+"""The job behind a group and its subgroups. It is apart from that of `roundel.init()`."""
 
 import dataclasses
 import functools
@@ -6,6 +6,7 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch.distributed as dist
 
@@ -20,7 +21,10 @@ from roundel._settings import Settings
 
 
 class Session:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+    def __init__(self, options: Any) -> None:
+        """Every rank of the group that PyTorch's `options` describe calls this."""
+        store, rank, size = options.store, options.group_rank, options.group_size
+        timeout = options.timeout.total_seconds()
         settings = dataclasses.replace(Settings.from_environment(), start_timeout=timeout)
         _log.configure(settings)
         # The agent's store outlives a group, so a later one must not see this one's keys.
@@ -28,7 +32,8 @@ class Session:
         master = os.environ.get("MASTER_ADDR")
         interface = settings.gloo_iface or os.environ.get("GLOO_SOCKET_IFNAME")
         address = choose_address(store, master, rank, range(size), interface, timeout)
-        self.job = Job(Rendezvous(rank, size, store, address, _endings(store, settings)), settings)
+        endings = None if options.global_ranks_in_group else _endings(store, settings)
+        self.job = Job(Rendezvous(rank, size, store, address, endings), settings)
         self.world = _as_set(self.job.world)
         self._opened: Counter[str] = Counter()
         at_exit(functools.partial(_close, weakref.ref(self)))
@@ -50,8 +55,8 @@ class Session:
         """
         return not self._opened and not self.job.overlap_pays(self.job.world)
 
-    def leave(self, members: ProcessSet | None) -> None:
-        if members and members._engine and not self.job.closed:
+    def leave(self, members: ProcessSet) -> None:
+        if members._engine and not self.job.closed:
             self.job.close_group(members._engine)
 
     def close(self, how: str | None = None) -> None:

@@ -1,12 +1,14 @@
 """Roundel's handles as torch.distributed's `Work`, with futures for DDP."""
 
-import concurrent.futures
 import contextlib
 import functools
 import os
 import queue
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,55 +16,87 @@ import torch.distributed as dist
 from torch import Tensor
 
 from roundel._collectives.handle import Handle
+from roundel._errors import RoundelError
 from roundel._training.internals import before_backward_returns
 
-Started = Handle[Any] | concurrent.futures.Future[Handle[Any]] | None
+Started = Handle[Any] | Future[Handle[Any]]
+"""An operation. It is a future while the group of its two ranks is still being formed."""
 
 
 class Work(dist.Work):
-    """`started` is None if the operation is over, or a future if its group is still opening."""
+    """The `parts` that fill `outputs`. It stays in `unfinished`, if given, until they have."""
 
-    def __init__(self, started: Started, outputs: list[Tensor]) -> None:
+    def __init__(
+        self,
+        parts: "Sequence[Started | Work]",
+        outputs: list[Tensor],
+        unfinished: "dict[Work, None] | None" = None,
+    ) -> None:
         super().__init__()
-        self._started = started
-        self._outputs = outputs
+        self._parts, self._outputs = parts, outputs
         self._future: torch.futures.Future[list[Tensor]] | None = None
+        self._unfinished = {} if unfinished is None else unfinished
+        if unfinished is not None:
+            unfinished[self] = None
 
-    def _handle(self) -> Handle[Any] | None:
-        started = self._started
-        return started.result() if isinstance(started, concurrent.futures.Future) else started
+    def _started(self) -> "list[Handle[Any] | Work]":
+        return [part.result() if isinstance(part, Future) else part for part in self._parts]
 
-    def wait(self, timeout: object = None) -> bool:
-        if self._future is not None:
+    def _finish(self) -> None:
+        try:
+            for part in self._started():
+                part.wait()
+        finally:
+            self._unfinished.pop(self, None)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """After a timeout the operation goes on, and can be waited for again. Zero is no limit."""
+        if timeout and (limit := timeout.total_seconds()) > 0:
+            began = time.monotonic()
+            while not self.is_completed():
+                if (waited := time.monotonic() - began) > limit:
+                    raise RoundelError(
+                        f"Operation timed out: not every rank took part within {limit:g} s. It "
+                        "goes on, so leave its tensors alone until a later wait() returns."
+                    )
+                time.sleep(min(waited / 8, 0.01))
+        if self._future is None:
+            self._finish()
+        else:
             self._drive()
             self._future.wait()
-        elif handle := self._handle():
-            handle.wait()
         return True
+
+    synchronize = block_current_stream = wait  # type: ignore[assignment]
 
     def _drive(self) -> None:
         """Wait inside the engine, where a deadlock is seen and an error is raised as it is."""
-        if handle := self._handle():
-            handle._engine.wait(handle._request)
+        for part in self._started():
+            if isinstance(part, Handle):
+                part._engine.wait(part._request)
 
     def is_completed(self) -> bool:
-        if isinstance(self._started, concurrent.futures.Future) and not self._started.done():
-            return False
-        handle = self._handle()
-        if handle and handle.done() and self._future is None:
-            handle.wait()  # The caller may now read the outputs without calling `wait`.
-            return True
-        return self._future.done() if self._future is not None else handle is None
+        """Whether it has succeeded or failed. The outputs can then be read without `wait`."""
+        if self._future is not None:
+            return self._future.done()
+        with contextlib.suppress(Exception):  # `wait` will raise it.
+            if not all(x.done() for x in self._parts) or not all(x.done() for x in self._started()):
+                return False
+            self._finish()
+        return True
 
-    def is_delivered(self) -> bool:
-        """Whether the outputs have been filled, or will be without a call of `wait`."""
-        handle = self._handle()
-        return (
-            not handle
-            or not handle._finish
-            or self._future is not None
-            or bool(handle._request.error)
-        )
+    done = is_completed
+
+    def exception(self) -> Exception | None:
+        try:
+            if self.is_completed():
+                self.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -81,8 +115,7 @@ class Work(dist.Work):
             for gpu in gpus:  # Not the default stream, which would stop computing to wait.
                 stack.enter_context(torch.cuda.stream(_side_stream(gpu)))
             try:
-                if handle := self._handle():
-                    handle.wait()
+                self._finish()
             except Exception as error:
                 future.set_exception(error)
             else:
@@ -93,7 +126,7 @@ class HeldWork(Work):
     """Made in a backward pass and run at its end, by its thread. No other thread is woken."""
 
     def __init__(self, handle: Handle[Any], outputs: list[Tensor]) -> None:
-        super().__init__(handle, outputs)
+        super().__init__([handle], outputs)
         self._promised: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         before_backward_returns(lambda: self._promised.set_result(self.result()))
 
