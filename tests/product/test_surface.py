@@ -48,7 +48,8 @@ def test_links_between_the_docs_lead_somewhere():
     assert all(f"docs/{page.name}" in pages[0].read_text() for page in pages[1:])
 
 
-def test_importing_loads_no_compiler_and_no_other_framework():
+def test_importing_loads_no_compiler_no_launcher_and_no_other_framework():
     heavy = ["torch._dynamo", "triton", "tensorflow", "keras", "mxnet", "ray", "mpi4py", "rich"]
+    heavy += ["roundel._launch"]
     program = f"import sys, horovod.torch, roundel; print([m for m in {heavy} if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

@@ -6,24 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from roundel._collectives import start
-from roundel._collectives.handle import Handle
-from roundel._collectives.verbs.forms import eager
+from roundel._adapter import eager, start_allreduce, start_broadcast
 
 Work = Callable[[list[Any]], Sequence[Any]]
-
-
-def start_allreduce(
-    values: list[Any], observe: Callable[[list[Any], list[Any]], None] | None = None, **options: Any
-) -> Handle[list[Any]]:
-    """With Horovod's divisor, to be waited for at once. `observe` sees values and results."""
-
-    def observed(results: list[Any]) -> list[Any]:
-        if observe:
-            observe(values, results)
-        return results
-
-    return start.allreduce(values, under_join="all", blocking=True, **options)._then(observed)
 
 
 class Bridge:
@@ -42,12 +27,18 @@ class Bridge:
         """
         return list(work(list(tensors)))
 
-    def allreduce(self, tensors: Sequence[Any], **options: Any) -> list[Any]:
-        return self.through(lambda values: start_allreduce(values, **options).wait(), tensors)
+    def allreduce(self, tensors: Sequence[Any], observe: Any = None, **options: Any) -> list[Any]:
+        def work(values: list[Any]) -> list[Any]:
+            results = start_allreduce(values, blocking=True, **options).wait()
+            if observe:
+                observe(values, results)
+            return results
+
+        return self.through(work, tensors)
 
     def broadcast(self, tensors: Sequence[Any], root: int, **options: Any) -> list[Any]:
         return self.through(
-            lambda values: start.broadcast(values, root, blocking=True, **options).wait(), tensors
+            lambda values: start_broadcast(values, root, blocking=True, **options).wait(), tensors
         )
 
     def number(self, read: Callable[[], int]) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from horovod._keras.bridge import Bridge
-from roundel._collectives.process_set import ProcessSet
-from roundel._log import log
+from roundel import ProcessSet
+from roundel._adapter import log
 
 _SAMPLED = 4
 _PATIENCE = 3  # Scripts commonly broadcast after their first step.

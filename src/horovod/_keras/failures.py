@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from roundel._errors import RoundelError
+from roundel import RoundelError
 
 T = TypeVar("T")
 

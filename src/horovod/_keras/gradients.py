@@ -1,6 +1,5 @@
 """Reduces one step's gradients, for the Keras optimizer and for TensorFlow's tape."""
 
-import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +8,9 @@ import numpy as np
 
 from horovod._keras.bridge import Bridge
 from horovod._keras.drift import DriftWatch
-from roundel._collectives import start
-from roundel._collectives.compression import Cast, Compression, check_compressor
-from roundel._collectives.ops import Max, Op, op_name
-from roundel._collectives.process_set import ProcessSet
-from roundel._job.lifecycle import current_job
+from horovod.common._conventions import compressed
+from roundel import Max
+from roundel._adapter import Cast, Options, job_token, start_allreduce
 
 # The reductions have no name. So a rank that has left the training loop early meets the others'
 # gradients with its next unnamed call, and all get an error at once.
@@ -26,46 +23,16 @@ def label(index: int, variable: Any) -> str:
     return f"variable {index} ({name})" if name else f"variable {index}"
 
 
-def compressed(reduce: Any, tensors: Sequence[Any], compression: Any, **options: Any) -> list[Any]:
-    """A user's compressor works on the framework's tensors; the built-in ones are the engine's."""
-    if isinstance(compression, Cast):
-        return list(reduce(tensors, compression=compression, **options))
-    check_compressor(compression)
-    pairs = [compression.compress(tensor) for tensor in tensors]
-    results = reduce([small for small, _ in pairs], compression=Compression.none, **options)
-    return [compression.decompress(x, ctx) for x, (_, ctx) in zip(results, pairs, strict=True)]
-
-
 class Reducer:
-    def __init__(
-        self,
-        bridge: Bridge,
-        *,
-        compression: Any,
-        sparse_as_dense: bool,
-        op: Op,
-        gradient_predivide_factor: float,
-        process_set: ProcessSet,
-        scale_local_gradients: bool,
-    ) -> None:
-        check_compressor(compression)
-        factor, word = gradient_predivide_factor, op_name(op)
-        if word not in ("average", "sum", "adasum"):
-            raise ValueError(f"Gradients are combined by Average, Sum or Adasum, not by {word}.")
-        if not 0 < factor < math.inf:
-            raise ValueError(f"gradient_predivide_factor must be positive, not {factor}.")
-        if factor != 1 and word != "average":
-            raise ValueError(f"gradient_predivide_factor needs op=Average, and the op is {word}.")
+    def __init__(self, bridge: Bridge, options: Options, scale_local_gradients: bool) -> None:
         self._bridge = bridge
-        self._compression = compression
-        self._densify = sparse_as_dense or word == "adasum"
-        self._op = op
-        self._factor = factor
-        self._process_set = process_set
+        self._options = options
         self._scale_local = scale_local_gradients
         self._watch = None
-        if isinstance(compression, Cast) and word != "adasum":  # Else the mean is not a mean.
-            self._watch = DriftWatch(bridge, process_set, 0.05 if compression.dtype else 1e-4)
+        compression = options.compression
+        if isinstance(compression, Cast) and options.op != "adasum":  # Else the mean is not a mean.
+            tolerance = 0.05 if compression.dtype else 1e-4
+            self._watch = DriftWatch(bridge, options.process_set, tolerance)
         self.local: dict[Any, Any] = {}  # The variables that each rank keeps to itself.
 
     def keep_local(self, variable: Any) -> None:
@@ -81,41 +48,48 @@ class Reducer:
 
         `values` are the variables' own, when a stateless step keeps them apart.
         """
-        bridge, results = self._bridge, list(gradients)
+        bridge, options, results = self._bridge, self._options, list(gradients)
         if len(results) != len(variables):
             raise ValueError(f"There are {len(results)} gradients for {len(variables)} variables.")
-        if not self._process_set.included():
+        if not options.process_set.included():
             return results
         is_local = [bridge.identity(variable) in self.local for variable in variables]
         shared = [i for i, local in enumerate(is_local) if not local]
         if self._scale_local and any(is_local):
-            size = bridge.number(self._process_set.size)
+            size = bridge.number(options.process_set.size)
             for i, gradient in enumerate(results):
                 if is_local[i] and gradient is not None:
                     results[i] = bridge.divide(gradient, size)
 
         dense, sparse = self._sort(results, shared)
-        options = {"op": self._op, "process_set": self._process_set, "context": _CONTEXT}
+        how: dict[str, Any] = {
+            "op": options.op,
+            "process_set": options.process_set,
+            "context": _CONTEXT,
+        }
         if dense:
             tensors = [
                 bridge.zeros_like(variables[i]) if results[i] is None else bridge.dense(results[i])
                 for i in dense
             ]
             labels = tuple(label(i, variables[i]) for i in dense)
-            more: dict[str, Any] = {"prescale": 1 / self._factor, "postscale": self._factor}
+            more: dict[str, Any] = {
+                "prescale": 1 / options.predivide,
+                "postscale": options.predivide,
+            }
             if self._watch:
                 sample = self._watch.sample({i: variables[i] for i in dense}, values)
                 if sample is not None:
                     tensors, labels = [*tensors, sample], (*labels, "a sample of the weights")
                     more["observe"] = self._watch.compare
             reduced = compressed(
-                bridge.allreduce, tensors, self._compression, labels=labels, **more, **options
+                bridge.allreduce, tensors, options.compression, labels=labels, **more, **how
             )
             for i, gradient in zip(dense, reduced, strict=False):
                 results[i] = gradient
         for i in sparse:
-            options["context"] = _CONTEXT | {"the gradient": label(i, variables[i])}
-            results[i] = bridge.sparse_allreduce(results[i], **options)
+            how["context"] = _CONTEXT | {"the gradient": label(i, variables[i])}
+            results[i] = bridge.sparse_allreduce(results[i], **how)
         return results
 
     def _sort(self, gradients: list[Any], shared: list[int]) -> tuple[list[int], list[int]]:
@@ -126,14 +100,14 @@ class Reducer:
         """
         bridge = self._bridge
         present = [gradients[i] is not None for i in shared]
-        dense = [self._densify or not bridge.is_sparse(gradients[i]) for i in shared]
+        densify = self._options.sparse_as_dense or self._options.op == "adasum"
+        dense = [densify or not bridge.is_sparse(gradients[i]) for i in shared]
         if not bridge.is_traced(gradients):
             bridge.settle()
-            present, dense = start.allreduce(
+            present, dense = start_allreduce(
                 [np.array([present, dense], np.int32)],
                 op=Max,
-                process_set=self._process_set,
-                under_join="all",
+                process_set=self._options.process_set,
                 labels=("the list of variables",),
                 context=_CONTEXT,
                 blocking=True,
@@ -178,7 +152,7 @@ class Accumulator:
         return [sums.get(i) for i in range(len(gradients))], due
 
     def _add(self, key: Any, given: dict[int, Any]) -> tuple[dict[int, Any], bool]:
-        windows = self._windows.setdefault(current_job("DistributedOptimizer"), {})
+        windows = self._windows.setdefault(job_token("DistributedOptimizer"), {})
         count, sums = windows.pop(key, (0, {}))
         # A graph may write over an array that it gave or was given, so none of those is kept.
         sums = sums | {i: sums[i] + value if i in sums else value for i, value in given.items()}

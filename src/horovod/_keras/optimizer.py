@@ -1,7 +1,6 @@
 """Makes a Keras optimizer reduce its gradients before it does anything else with them."""
 
 import functools
-import numbers
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,9 +10,8 @@ from keras.optimizers import LossScaleOptimizer
 
 from horovod._keras.backend import bridge
 from horovod._keras.gradients import Accumulator, Reducer
-from roundel._collectives.compression import Compression
-from roundel._collectives.ops import Average, Op
-from roundel._collectives.process_set import ProcessSet, global_process_set
+from roundel import Average, Compression, ProcessSet, global_process_set
+from roundel._adapter import Op, Options
 
 
 class _Distributed:
@@ -162,7 +160,13 @@ def distribute(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
     local_layers: Any = None,
+    **without_effect: Any,
 ) -> Any:
+    """Takes the arguments of each of Horovod's wrappers, which order them in different ways.
+
+    The name, the devices, `use_locking` and the groups have no effect: a step's gradients always
+    travel as one group.
+    """
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         kind = type(optimizer)
         raise ValueError(
@@ -170,18 +174,15 @@ def distribute(
             f"{kind.__name__}. Use one from keras.optimizers; those of TensorFlow 1 and of "
             "Keras 2 are not supported."
         )
-    passes = backward_passes_per_step
-    if not isinstance(passes, numbers.Integral) or passes < 1:
-        raise ValueError(f"backward_passes_per_step must be 1 or more, not {passes!r:.80}.")
-    reducer = Reducer(
-        bridge(),
-        compression=compression,
-        sparse_as_dense=sparse_as_dense,
+    options = Options(
         op=op,
-        gradient_predivide_factor=gradient_predivide_factor,
+        compression=compression,
+        backward_passes_per_step=backward_passes_per_step,
         process_set=process_set,
-        scale_local_gradients=scale_local_gradients,
+        predivide=gradient_predivide_factor,
+        sparse_as_dense=sparse_as_dense,
     )
+    reducer, passes = Reducer(bridge(), options, scale_local_gradients), backward_passes_per_step
     for variable in (*local_variables(optimizer), *weights_of(local_layers)):
         reducer.keep_local(variable)
     accumulator = (

@@ -8,7 +8,7 @@ import keras
 from horovod._keras.backend import bridge
 from horovod._keras.gradients import label
 from horovod._keras.optimizer import build, local_variables
-from roundel._collectives.objects import allgather_object
+from roundel import allgather_object
 
 
 def optimizers_of(model: Any) -> list[Any]:

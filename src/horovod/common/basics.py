@@ -10,14 +10,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from roundel._collectives.compression import Compression
-from roundel._collectives.ops import ReduceOp
-from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._job import lifecycle
-from roundel._job.lifecycle import (
+import roundel
+from roundel import (
+    Compression,
+    ProcessSet,
+    ReduceOp,
+    _adapter,
     add_process_set,
     cross_rank,
     cross_size,
+    global_process_set,
     is_initialized,
     local_rank,
     local_size,
@@ -25,9 +27,10 @@ from roundel._job.lifecycle import (
     remove_process_set,
     shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
-from roundel._job.timeline import start_timeline, stop_timeline
-from roundel._rendezvous import bootstrap, launchers
+from roundel._adapter import is_homogeneous as is_homogeneous
 
 __all__ = [
     "Adasum",
@@ -81,16 +84,9 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
             )
         process_sets = None
     if comm is None or (isinstance(comm, list | tuple) and not comm):
-        lifecycle.init(process_sets or ())
+        roundel.init(process_sets or ())
     else:
-        lifecycle.start(
-            lambda settings: bootstrap.find_ranks_among(settings, comm), process_sets or ()
-        )
-
-
-def is_homogeneous() -> bool:
-    """Whether every host has the same number of ranks."""
-    return len(set(map(len, lifecycle.current_job("is_homogeneous()").rank_table.hosts))) == 1
+        _adapter.init_among(comm, process_sets or ())
 
 
 def mpi_built() -> bool:
@@ -100,10 +96,7 @@ def mpi_built() -> bool:
 
 def mpi_enabled() -> bool:
     """Whether MPI started the ranks, so that a script can use mpi4py beside Horovod's calls."""
-    if not (is_initialized() and mpi_built()):
-        return False
-    job = lifecycle.current_job("mpi_enabled()")
-    return any(launch.launcher == "mpirun" for launch in launchers.detect(job.settings))
+    return is_initialized() and mpi_built() and _adapter.started_by_mpirun()
 
 
 def mpi_threads_supported() -> bool:

@@ -3,25 +3,26 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from roundel.elastic import _loop, _state
+from roundel import elastic
+from roundel._adapter import elastic_loop
 
 __all__ = ["ObjectState", "State", "run_fn"]
 
 T = TypeVar("T")
 
 
-class State(_state.State):
+class State(elastic.State):
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
-        _state.State.__init__(self)
+        elastic.State.__init__(self)
         self._bcast_object, self._rank = bcast_object, get_rank
 
 
-class ObjectState(_state.ObjectState, State):
+class ObjectState(elastic.ObjectState, State):
     def __init__(
         self, bcast_object: Callable[..., Any], get_rank: Callable[[], int], **kwargs: Any
     ) -> None:
         State.__init__(self, bcast_object, get_rank)
-        _state.ObjectState.__init__(self, **kwargs)
+        elastic.ObjectState.__init__(self, **kwargs)
 
     def _broadcast(self, values: dict[str, Any]) -> dict[str, Any]:
         shared: dict[str, Any] = self._bcast_object(values)
@@ -30,4 +31,4 @@ class ObjectState(_state.ObjectState, State):
 
 def run_fn(func: Callable[..., T], reset: Callable[[], object]) -> Callable[..., T]:
     """Like `roundel.elastic.run`, with `reset` to leave the job and join the next."""
-    return _loop.looped(func, reset)
+    return elastic_loop(func, reset)

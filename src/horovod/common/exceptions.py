@@ -1,6 +1,7 @@
 """Horovod's exceptions."""
 
-from roundel._errors import HostsUpdatedInterrupt, RoundelError
+from roundel import RoundelError
+from roundel.elastic import HostsUpdatedInterrupt
 
 __all__ = ["HorovodInternalError", "HorovodVersionMismatchError", "HostsUpdatedInterrupt"]
 

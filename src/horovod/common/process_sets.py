@@ -1,6 +1,5 @@
 """Process sets, at the path from which scripts import them."""
 
-from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._job.lifecycle import add_process_set, remove_process_set
+from roundel import ProcessSet, add_process_set, global_process_set, remove_process_set
 
 __all__ = ["ProcessSet", "add_process_set", "global_process_set", "remove_process_set"]

@@ -1,14 +1,10 @@
-"""Horovod's signatures for the Keras optimizer.
-
-`name`, the devices and the groups are accepted and have no effect: a step's gradients always
-travel as one group.
-"""
+"""Horovod's signatures for the Keras optimizer."""
 
 from typing import Any
 
 from horovod._keras.optimizer import distribute
 from horovod.common.basics import Average, Compression, ProcessSet, global_process_set
-from roundel._collectives.ops import Op
+from roundel._adapter import Op
 
 
 def DistributedOptimizer(
@@ -33,17 +29,7 @@ def DistributedOptimizer(
     Every rank of `process_set` must take the same steps, on the same variables. Clipping and
     loss scaling see the reduced gradients.
     """
-    return distribute(
-        optimizer,
-        compression=compression,
-        sparse_as_dense=sparse_as_dense,
-        gradient_predivide_factor=gradient_predivide_factor,
-        op=op,
-        backward_passes_per_step=backward_passes_per_step,
-        average_aggregated_gradients=average_aggregated_gradients,
-        process_set=process_set,
-        scale_local_gradients=scale_local_gradients,
-    )
+    return distribute(**locals())
 
 
 def PartialDistributedOptimizer(
@@ -63,15 +49,4 @@ def PartialDistributedOptimizer(
     scale_local_gradients: bool = True,
 ) -> Any:
     """A `DistributedOptimizer` that leaves the weights of `local_layers` to each rank."""
-    return distribute(
-        optimizer,
-        compression=compression,
-        sparse_as_dense=sparse_as_dense,
-        gradient_predivide_factor=gradient_predivide_factor,
-        op=op,
-        backward_passes_per_step=backward_passes_per_step,
-        average_aggregated_gradients=average_aggregated_gradients,
-        process_set=process_set,
-        scale_local_gradients=scale_local_gradients,
-        local_layers=local_layers,
-    )
+    return distribute(**locals())

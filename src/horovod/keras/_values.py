@@ -6,12 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
+import roundel
 from horovod._keras.backend import bridge
-from horovod._keras.gradients import compressed
-from horovod.common._arguments import resolve_op
+from horovod.common._conventions import compressed, resolve_op
 from horovod.common.basics import Average, Compression
-from roundel._collectives import start
-from roundel._collectives.ops import Op
+from roundel._adapter import Op
 
 
 def _native() -> Any:
@@ -52,8 +51,7 @@ def allgather(value: Any, name: str | None = None) -> Any:
     """Every rank's `value`, joined along axis 0 in rank order."""
     if native := _native():
         return native.allgather(keras.ops.convert_to_tensor(value), name=name)
-    results, _ = start.allgather([_array(value, "allgather")], name=name, blocking=True).wait()
-    return keras.ops.convert_to_tensor(results[0])
+    return keras.ops.convert_to_tensor(roundel.allgather(_array(value, "allgather"), name=name))
 
 
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
@@ -68,5 +66,5 @@ def reducescatter(value: Any, name: str | None = None, op: Op = Average) -> Any:
     """This rank's rows of what `allreduce` would give."""
     if native := _native():
         return native.reducescatter(keras.ops.convert_to_tensor(value), name=name, op=op)
-    handle = start.reducescatter([_array(value, "reducescatter")], name=name, op=op, blocking=True)
-    return keras.ops.convert_to_tensor(handle.wait()[0])
+    result = roundel.reducescatter(_array(value, "reducescatter"), name=name, op=op)
+    return keras.ops.convert_to_tensor(result)

@@ -9,8 +9,7 @@ import numpy as np
 
 from horovod._keras.backend import bridge
 from horovod._keras.variables import broadcast_model, optimizers_of
-from roundel._collectives.objects import allgather_object
-from roundel._job.lifecycle import rank, size
+from roundel import allgather_object, rank, size
 
 __all__ = [
     "BestModelCheckpoint",

@@ -11,7 +11,7 @@ from horovod._keras.optimizer import build
 from horovod._keras.variables import broadcast_model, optimizers_of
 from horovod.common.basics import init, rank, shutdown
 from horovod.common.elastic import ObjectState, run_fn
-from roundel._collectives.objects import broadcast_object
+from roundel import broadcast_object
 
 __all__ = [
     "CommitStateCallback",

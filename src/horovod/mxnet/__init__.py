@@ -3,109 +3,16 @@
 Importing it gives MXNet the stores `roundel_dist_sync` and `roundel_dist_sync_device`.
 """
 
-from horovod.common.basics import (
-    Adasum,
-    Average,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
-    add_process_set,
-    ccl_built,
-    cross_rank,
-    cross_size,
-    cuda_built,
-    ddl_built,
-    global_process_set,
-    gloo_built,
-    gloo_enabled,
-    is_initialized,
-    local_rank,
-    local_size,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rank,
-    remove_process_set,
-    rocm_built,
-    size,
-    start_timeline,
-    stop_timeline,
-)
-from horovod.mxnet import _store
+from horovod.common import basics
+from horovod.common.basics import *  # noqa: F403
+from horovod.mxnet import _store, mpi_ops
 from horovod.mxnet._placement import placement_report
 from horovod.mxnet._training import DistributedOptimizer, DistributedTrainer, broadcast_parameters
-from horovod.mxnet.compression import Compression
-from horovod.mxnet.mpi_ops import (
-    allgather,
-    allgather_object,
-    allreduce,
-    allreduce_,
-    alltoall,
-    broadcast,
-    broadcast_,
-    broadcast_object,
-    grouped_allgather,
-    grouped_allreduce,
-    grouped_allreduce_,
-    grouped_reducescatter,
-    init,
-    reducescatter,
-    shutdown,
-)
+from horovod.mxnet.compression import Compression as Compression  # type: ignore[assignment]
+from horovod.mxnet.mpi_ops import *  # noqa: F403
 
-__all__ = [
-    "Adasum",
-    "Average",
-    "Compression",
-    "DistributedOptimizer",
-    "DistributedTrainer",
-    "Max",
-    "Min",
-    "ProcessSet",
-    "Product",
-    "Sum",
-    "add_process_set",
-    "allgather",
-    "allgather_object",
-    "allreduce",
-    "allreduce_",
-    "alltoall",
-    "broadcast",
-    "broadcast_",
-    "broadcast_object",
-    "broadcast_parameters",
-    "ccl_built",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
-    "grouped_allgather",
-    "grouped_allreduce",
-    "grouped_allreduce_",
-    "grouped_reducescatter",
-    "init",
-    "is_initialized",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
-    "placement_report",
-    "rank",
-    "reducescatter",
-    "remove_process_set",
-    "rocm_built",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stop_timeline",
-]
+__all__ = ["DistributedOptimizer", "DistributedTrainer", "broadcast_parameters", "placement_report"]
+__all__ += [name for name in basics.__all__ if name not in mpi_ops.__all__]
+__all__ += mpi_ops.__all__
 
 _store.register()

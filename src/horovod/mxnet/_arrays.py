@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from roundel.kvstore._entry import rows_of
+from roundel._adapter.kvstore import rows_of
 
 NDArray = Any
 

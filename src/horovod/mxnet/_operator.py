@@ -5,12 +5,11 @@ from typing import Any
 
 import mxnet as mx
 
+import roundel
 from horovod.mxnet import _arrays
-from roundel._collectives import start
-from roundel._collectives.ops import Op, op_name
-from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._engine.request import key_of
-from roundel.kvstore._peers import serial_number
+from roundel import ProcessSet, global_process_set
+from roundel._adapter import Op, check_allreduce, op_name
+from roundel._adapter.kvstore import serial_number
 
 _OP_TYPE = "horovod_allreduce"
 # An operator's attributes are text, so a graph names its process set by the ranks.
@@ -27,9 +26,7 @@ def allreduce(
     """The operator, applied to a symbol or an array."""
     if not is_differentiable(op):
         raise ValueError(f"allreduce in a graph takes Sum or Average, not {op_name(op).title()}.")
-    start.reduction_spec("allreduce", [], op, prescale, postscale)
-    if name is not None:
-        key_of("allreduce", name)
+    check_allreduce(name, op, prescale, postscale)
     ranks = json.dumps(None if process_set is global_process_set else process_set.ranks)
     _process_sets[ranks] = process_set
     call = json.dumps([name, op_name(op), float(prescale), float(postscale), ranks])
@@ -62,8 +59,8 @@ class _Properties(mx.operator.CustomOpProp):
         return _Allreduce(
             f"{name} #{number}",
             op=self._op,
-            prescale=self._prescale,
-            postscale=self._postscale,
+            prescale_factor=self._prescale,
+            postscale_factor=self._postscale,
             process_set=process_set,
         )
 
@@ -85,8 +82,7 @@ class _Allreduce(mx.operator.CustomOp):
 
     def _reduce(self, phase: str, source: Any, target: Any, request: str) -> None:
         tensor = _arrays.tensor_of("allreduce", source)
-        name = f"{self._name}, {phase}"
-        (total,) = start.allreduce([tensor], name=name, blocking=True, **self._how).wait()
+        total = roundel.allreduce(tensor, name=f"{self._name}, {phase}", **self._how)
         if request == "add":
             total += _arrays.tensor_of("allreduce", target)
         if request != "null":

@@ -10,7 +10,8 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from roundel.nn._placement.report import Copy, ModulePlacement, PlacementReport
+from roundel._adapter import Copy, ModulePlacement
+from roundel.nn import PlacementReport
 
 _COPY = "_CrossDeviceCopy"
 _LINE = re.compile(

@@ -13,8 +13,16 @@ from horovod.mxnet import _arrays, mpi_ops
 from horovod.mxnet._arrays import NDArray
 from horovod.mxnet._training import DistributedOptimizer
 from roundel import kvstore
-from roundel.kvstore._entry import Entry, Key, Options, Update
-from roundel.kvstore._rules import Rule, Updater, check_optimizer
+from roundel._adapter.kvstore import (
+    Entry,
+    Key,
+    Options,
+    Rule,
+    Update,
+    Updater,
+    check_optimizer,
+    set_rule,
+)
 
 # An optimizer's attributes that its updates change, as against those that its user sets.
 _PROGRESS = ("num_update", "m_schedule")
@@ -198,11 +206,11 @@ class _Store(mx.kv.KVStore):
                 "DistributedOptimizer would reduce that sum again. Pass the plain optimizer."
             )
         rule = _MXNetOptimizer(optimizer)
-        self._store._set_rule(rule)
+        set_rule(self._store, rule)
         self._updater = rule.updater
 
     def _set_updater(self, updater: Callable[[Key, NDArray, NDArray], object]) -> None:
-        self._store._set_rule(_MXNetUpdater(updater))
+        set_rule(self._store, _MXNetUpdater(updater))
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any]) -> None:
         self._store.set_gradient_compression(compression_params)

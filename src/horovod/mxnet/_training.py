@@ -11,16 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import roundel
 from horovod.mxnet import _arrays
 from horovod.mxnet._arrays import NDArray
 from horovod.mxnet.compression import Compression
-from roundel._collectives import sparse, start
-from roundel._collectives.compression import Cast, Compressor
-from roundel._collectives.handle import Handle
-from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._log import log
-from roundel._training.checks import replicas
-from roundel._training.options import Options, whole_number
+from roundel import ProcessSet, _adapter, global_process_set
+from roundel._adapter import Compressor, Options
 
 T = TypeVar("T")
 
@@ -29,7 +25,7 @@ class _Averager:
     """Averages gradients over the ranks, and now and then compares the weights that they update."""
 
     def __init__(self, options: Options, num_groups: int) -> None:
-        whole_number("num_groups", num_groups, 0)  # The engine fuses without being told.
+        _adapter.whole_number("num_groups", num_groups, 0)  # The engine fuses without being told.
         self.options = options
         self._updates: Counter[str] = Counter()
         self._complained = False
@@ -39,7 +35,7 @@ class _Averager:
         self._updates.update(name for name, _ in named)
         if not due or self._complained:
             return
-        if difference := replicas.find_difference(
+        if difference := _adapter.find_difference(
             [(name, _arrays.tensor_of("update", weight)) for name, weight in due],
             {},
             name="replica check",
@@ -47,7 +43,7 @@ class _Averager:
             broadcasts="broadcast_parameters()",
         ):
             self._complained = True
-            log.warning("%s", difference)
+            _adapter.log.warning("%s", difference)
 
     def start(
         self, name: str, gradient: NDArray, result: torch.dtype | None = None
@@ -56,28 +52,27 @@ class _Averager:
         if `result` is a wider dtype.
         """
         options = self.options
+        (sent,), cast, restore = _adapter.compress([gradient], options.compression)
         how: dict[str, Any] = {
-            "name": name,
+            "name": f"gradient of {name}",
             "prescale": 1 / options.predivide,
             "postscale": options.predivide,
             "process_set": options.process_set,
         }
-        handle: Handle[list[Tensor]]
-        if gradient.stype == "row_sparse":
-            rows = _arrays.gradient_of("update", gradient)
-            handle = sparse.allreduce([rows.to(result or rows.dtype)], **how)
+        if sent.stype == "row_sparse":
+            rows = _arrays.gradient_of("update", sent)
+            handle = _adapter.start_sparse_allreduce([rows.to(result or rows.dtype)], **how)
         else:
-            cast = (
-                options.compression if isinstance(options.compression, Cast) else Compression.none
-            )
-            view = _arrays.tensor_of("update", gradient, writing=True)
-            handle = start.allreduce(
+            view = _arrays.tensor_of("update", sent, writing=True)
+            handle = _adapter.start_allreduce(
                 [view], compression=cast, in_place=not result, result=result, **how
             )
 
         def finish() -> Tensor:
             (average,) = handle.wait()
-            (_arrays.store if result else _arrays.give_back)(gradient, average)
+            (_arrays.store if result else _arrays.give_back)(sent, average)
+            if (restored := restore([sent])[0]) is not gradient:
+                restored.copyto(gradient)
             return average
 
         return finish
@@ -197,7 +192,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         names = [self._name_of(index) for index in indices]
         averager.compare(list(zip(names, weights, strict=True)))
         return _finish_all(
-            averager.start(f"gradient of {name}", gradient, result)
+            averager.start(name, gradient, result)
             for name, gradient in zip(names, gradients, strict=True)
         )
 
@@ -255,35 +250,20 @@ class DistributedTrainer(mx.gluon.Trainer):
                 [(name, p._data[0]) for name, p in named if p.grad_req != "null"]
             )
             # The last layers' gradients travel while MXNet still computes those of the first.
-            _finish_all(self._start(name, gradients[0]) for name, gradients in reversed(trained))
+            _finish_all(self._averager.start(name, grads[0]) for name, grads in reversed(trained))
         for _, (first, *others) in trained:
             for other in others:
                 first.copyto(other)
-
-    def _start(self, name: str, gradient: NDArray) -> Callable[[], object]:
-        name, compression = f"gradient of {name}", self._averager.options.compression
-        if isinstance(compression, Cast):
-            return self._averager.start(name, gradient)
-        compressor: Any = compression  # A user's own, which works on MXNet's arrays.
-        small, ctx = compressor.compress(gradient)
-        wait = self._averager.start(name, small)
-
-        def finish() -> None:
-            wait()
-            if (restored := compressor.decompress(small, ctx)) is not gradient:
-                restored.copyto(gradient)
-
-        return finish
 
 
 def _start_broadcast(name: str, arrays: Sequence[NDArray], root: int) -> Callable[[], None]:
     """`arrays` are one parameter's, on each of its contexts."""
     first, *others = arrays
     view = _arrays.tensor_of("broadcast_parameters", first, writing=True)
-    handle = start.broadcast([view], root, name=name, in_place=True)
+    handle = roundel.broadcast_async_(view, root, name=name)
 
     def finish() -> None:
-        _arrays.give_back(first, handle.wait()[0])
+        _arrays.give_back(first, handle.wait())
         for other in others:
             first.copyto(other)
 
@@ -310,7 +290,7 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
         raise ValueError(
             f"broadcast_parameters takes a dict or a ParameterDict, not {type(params).__name__}."
         )
-    start.check_root("broadcast_parameters", root_rank, global_process_set._require("broadcast"))
+    _adapter.check_root("broadcast_parameters", root_rank)
     ready = []
     for key, value in params.items():
         name = f"{prefix or ''}{key}"

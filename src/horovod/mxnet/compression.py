@@ -5,19 +5,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from roundel._collectives.compression import Cast
+from roundel._adapter import Cast
 
 __all__ = ["Compression"]
 
 
 class _Cast(Cast):
-    def compress(self, tensor: Any) -> tuple[Any, Any]:
-        if self.dtype is None or not np.issubdtype(tensor.dtype, np.floating):
-            return tensor, None
-        return tensor.astype(np.float16, copy=False), tensor.dtype
+    def is_floating(self, tensor: Any) -> bool:
+        return bool(np.issubdtype(tensor.dtype, np.floating))
 
-    def decompress(self, tensor: Any, ctx: Any) -> Any:
-        return tensor if ctx is None else tensor.astype(ctx, copy=False)
+    def convert(self, tensor: Any, dtype: Any) -> Any:
+        return tensor.astype(np.float16 if dtype is torch.float16 else dtype, copy=False)
 
 
 class Compression:

@@ -12,15 +12,13 @@ import mxnet as mx
 import numpy as np
 import torch
 
+import roundel
 from horovod.common import basics
-from horovod.common._arguments import resolve_op
+from horovod.common._conventions import resolve_op
 from horovod.mxnet import _arrays, _operator
 from horovod.mxnet._arrays import NDArray
-from roundel import _exits
-from roundel._collectives import objects, start
-from roundel._collectives.ops import Average, Op
-from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._errors import RoundelError
+from roundel import Average, ProcessSet, RoundelError, global_process_set
+from roundel._adapter import Op, start_allreduce, uncaught_error
 
 __all__ = [
     "allgather",
@@ -60,7 +58,7 @@ def shutdown() -> None:
 
 
 def _at_exit() -> None:
-    if not _exits.uncaught_error():  # A rank that has failed waits for nobody.
+    if not uncaught_error():  # A rank that has failed waits for nobody.
         mx.nd.waitall()
 
 
@@ -79,7 +77,7 @@ def _allreduce(
     postscale: float,
     process_set: ProcessSet,
 ) -> list[NDArray]:
-    results = start.allreduce(
+    results = start_allreduce(
         _tensors("allreduce", arrays, writing=in_place),
         op=op,
         name=name,
@@ -87,7 +85,6 @@ def _allreduce(
         postscale=postscale,
         process_set=process_set,
         in_place=in_place,
-        under_join="all",
         blocking=True,
     ).wait()
     return list(map(_arrays.give_back if in_place else _arrays.array_like, arrays, results))
@@ -183,18 +180,8 @@ def grouped_allgather(
 ) -> list[NDArray]:
     """`allgather` of each array, as one operation."""
     views = _tensors("allgather", tensors)
-    results, _ = start.allgather(views, name=name, process_set=process_set, blocking=True).wait()
+    results = roundel.grouped_allgather(views, name=name, process_set=process_set)
     return list(map(_arrays.array_like, tensors, results))
-
-
-def _broadcast(
-    array: NDArray, in_place: bool, root: int, name: str | None, process_set: ProcessSet
-) -> NDArray:
-    views = _tensors("broadcast", [array], writing=in_place)
-    (result,) = start.broadcast(
-        views, root, name=name, process_set=process_set, in_place=in_place, blocking=True
-    ).wait()
-    return (_arrays.give_back if in_place else _arrays.array_like)(array, result)
 
 
 def broadcast(
@@ -205,7 +192,9 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> NDArray:
     """Return a copy of the root's `tensor` on every rank."""
-    return _broadcast(tensor, False, root_rank, name, process_set)
+    view = _arrays.tensor_of("broadcast", tensor)
+    result = roundel.broadcast(view, root_rank, name=name, process_set=process_set)
+    return _arrays.array_like(tensor, result)
 
 
 def broadcast_(
@@ -216,7 +205,9 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> NDArray:
     """`broadcast` in place."""
-    return _broadcast(tensor, True, root_rank, name, process_set)
+    view = _arrays.tensor_of("broadcast", tensor, writing=True)
+    roundel.broadcast_(view, root_rank, name=name, process_set=process_set)
+    return _arrays.give_back(tensor, view)
 
 
 class _BadSplits(RoundelError, ValueError):
@@ -237,14 +228,13 @@ def alltoall(
     view = _arrays.tensor_of("alltoall", tensor)
     counts = splits.asnumpy() if isinstance(splits, mx.nd.NDArray) else splits
     try:
-        handle = start.alltoall(view, counts, name=name, process_set=process_set, blocking=True)
+        outcome = roundel.alltoall(view, counts, name=name, process_set=process_set)
     except ValueError as error:
         raise error if isinstance(error, RoundelError) else _BadSplits(*error.args) from None
-    result, received = handle.wait()
-    joined = _arrays.array_like(tensor, result)
     if splits is None:
-        return joined
-    return joined, _arrays.array_like(tensor, torch.tensor(received, dtype=torch.int32))
+        return _arrays.array_like(tensor, outcome)
+    result, received = outcome
+    return _arrays.array_like(tensor, result), _arrays.array_like(tensor, received.int())
 
 
 def reducescatter(
@@ -272,23 +262,22 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[NDArray]:
     """`reducescatter` of each array, as one operation."""
-    results = start.reducescatter(
+    results = roundel.grouped_reducescatter(
         _tensors("reducescatter", tensors),
         op=op,
         name=name,
-        prescale=prescale_factor,
-        postscale=postscale_factor,
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
         process_set=process_set,
-        blocking=True,
-    ).wait()
+    )
     return list(map(_arrays.array_like, tensors, results))
 
 
 def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
     """Return the root's `obj` on every rank. It travels as a pickle."""
-    return objects.broadcast_object(obj, root_rank, name=name)
+    return roundel.broadcast_object(obj, root_rank, name=name)
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     """Return a copy of every rank's `obj`, in rank order."""
-    return objects.allgather_object(obj, name=name)
+    return roundel.allgather_object(obj, name=name)

@@ -5,7 +5,7 @@ from typing import Any
 import ray
 
 from horovod.ray.utils import detect_nics
-from roundel._rendezvous import addresses, stores
+from roundel._adapter.launcher import RendezvousServer
 
 
 class Coordinator:
@@ -15,7 +15,7 @@ class Coordinator:
         self.settings = settings
         self._names: dict[str, str] = {}
         self._ranks: dict[str, list[int]] = {}
-        self._stores: list[Any] = []  # Ranks may still be on their way out of the earlier ones.
+        self._servers: list[RendezvousServer] = []  # Ranks may still be using the earlier ones.
 
     @property
     def world_size(self) -> int:
@@ -53,14 +53,13 @@ class Coordinator:
     def establish_rendezvous(self) -> dict[str, str]:
         """Serve a new store, and return the variables that lead to it."""
         nics = ",".join(detect_nics(self.settings))
-        if set(self._ranks) == {ray.get_runtime_context().get_node_id()}:
-            address = addresses.LOOPBACK
-        else:
-            address = addresses.towards(ray.util.get_node_ip_address(), nics)
-        store, port = stores.serve(address)
-        self._stores.append(store)
-        return {"HOROVOD_GLOO_RENDEZVOUS_ADDR": address, "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port)}
+        alone = set(self._ranks) == {ray.get_runtime_context().get_node_id()}
+        server = RendezvousServer(None if alone else ray.util.get_node_ip_address(), nics)
+        self._servers.append(server)
+        return {
+            "HOROVOD_GLOO_RENDEZVOUS_ADDR": server.address,
+            "HOROVOD_GLOO_RENDEZVOUS_PORT": str(server.port),
+        }
 
     def _report_ended(self, rank: int, how: str) -> None:
-        """So that ranks in `init()` stop waiting for it."""
-        self._stores[-1].set(f"roundel/ended/{rank}", how)
+        self._servers[-1].report_ended(rank, how)

@@ -13,8 +13,8 @@ from horovod.ray._coordinator import Coordinator
 from horovod.ray.ray_logger import _Mailbox
 from horovod.ray.utils import detect_nics, nics_to_env_var
 from horovod.ray.worker import Rank
-from roundel._errors import PeerLostError
-from roundel._exits import describe_error
+from roundel import PeerLostError
+from roundel._adapter import describe_error
 
 __all__ = ["Coordinator", "ElasticRayExecutor", "RayExecutor"]
 

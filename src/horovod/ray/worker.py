@@ -8,8 +8,7 @@ from typing import Any
 import ray
 
 from horovod.ray import ray_logger
-from roundel._exits import describe_error
-from roundel._job import lifecycle
+from roundel._adapter import describe_error, leave
 
 __all__ = ["BaseHorovodWorker"]
 
@@ -57,7 +56,7 @@ class Rank(BaseHorovodWorker):
 
     def enrol(self, env_vars: Mapping[str, Any]) -> None:
         """Make the next `init()` join the job that `env_vars` describe."""
-        lifecycle.leave("was told to start again")
+        leave("was told to start again")
         self.update_env_vars(env_vars)
 
     def together(self, func: Callable[["Rank"], Any], mailbox: Any) -> Any:
@@ -67,7 +66,7 @@ class Rank(BaseHorovodWorker):
             return func(self)
         except BaseException as error:
             # An actor outlives its error, and the other ranks would wait for it for ever.
-            lifecycle.leave(describe_error(error))
+            leave(describe_error(error))
             raise
         finally:
             ray_logger._mailbox = None

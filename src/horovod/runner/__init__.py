@@ -6,10 +6,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from horovod.runner import _flags
-from roundel._launch import api
-from roundel._launch.options import UsageError
-
 __all__ = ["run"]
 
 T = TypeVar("T")
@@ -52,6 +48,10 @@ def run(
         ValueError: If the arguments do not describe a job.
         RuntimeError: If a rank fails, with the first cause and its traceback.
     """
+    # Every rank imports this package, and must not load the launcher by doing so.
+    from horovod.runner import _flags
+    from roundel._adapter import launcher
+
     for old, value in {"np": np, "min_np": min_np, "max_np": max_np}.items():
         if value is not None:
             new = old.replace("np", "num_proc")
@@ -85,6 +85,6 @@ def run(
     parser = _flags.build_parser(exit_on_error=False)
     try:
         options = _flags.to_options(parser.parse_args(words))
-        return api.run_function(func, args, kwargs, options=options, executable=executable)
-    except (argparse.ArgumentError, UsageError) as error:
+        return launcher.run_function(func, args, kwargs, options=options, executable=executable)
+    except (argparse.ArgumentError, launcher.UsageError) as error:
         raise ValueError(f"horovod.run: {error}") from None

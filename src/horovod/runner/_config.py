@@ -7,9 +7,7 @@ from typing import Any
 
 import yaml
 
-from roundel._launch.hosts import read_text
-from roundel._launch.options import UsageError
-from roundel._settings import SWITCH_WORDS
+from roundel._adapter.launcher import SWITCH_WORDS, UsageError, read_text
 
 MAX_CHARACTERS = 2**16
 

@@ -9,19 +9,18 @@ from typing import Any
 
 from horovod.runner import _config
 from horovod.runner._installation import HOROVOD_VERSION
-from roundel._launch import arguments, mpirun
-from roundel._launch.options import Options
-from roundel._settings import LOG_LEVELS
+from roundel._adapter import launcher
+
+_LEVELS = ", ".join(launcher.LOG_LEVELS).upper()
 
 
 def _level(text: str) -> str:
-    if text.lower() not in LOG_LEVELS:
-        levels = ", ".join(LOG_LEVELS).upper()
-        raise argparse.ArgumentTypeError(f"must be one of {levels}, not {text[:40]!r}")
+    if text.lower() not in launcher.LOG_LEVELS:
+        raise argparse.ArgumentTypeError(f"must be one of {_LEVELS}, not {text[:40]!r}")
     return text.upper()
 
 
-_AMOUNT, _COUNT = arguments.number(float, 0), arguments.number(int, 0)
+_AMOUNT, _COUNT = launcher.number(float, 0), launcher.number(int, 0)
 _NOT_TUNED = "there is no timer or buffer to tune"
 
 
@@ -70,11 +69,11 @@ _FLAGS = [
         "how long a wait lasts before it is an error (0, never)", "stall_shutdown_time_seconds",
     ),
     _Flag(
-        "gloo-timeout-seconds", arguments.number(float, 0.1),
+        "gloo-timeout-seconds", launcher.number(float, 0.1),
         "library_options.gloo_timeout_seconds",
         "how long a rank may give no sign of life (30)", "peer_timeout",
     ),
-    _Flag("log-level", _level, "logging.level", ", ".join(LOG_LEVELS).upper(), "log_level"),
+    _Flag("log-level", _level, "logging.level", _LEVELS, "log_level"),
     _Flag("cycle-time-ms", _AMOUNT, "params.cycle_time_ms", "operations start without a timer"),
     _Flag("cache-capacity", _COUNT, "params.cache_capacity", "the cache needs no size"),
     _Flag("torus-allreduce", bool, "params.torus_allreduce", "see --hierarchical-allreduce"),
@@ -130,7 +129,7 @@ def build_parser(*, exit_on_error: bool = True) -> argparse.ArgumentParser:
     add("-v", "--version", action="version", version=HOROVOD_VERSION)
     add("-cb", "--check-build", action="store_true", help="show what is available, and exit")
     add("--config-file", metavar="FILE", help="a YAML file of settings; flags win over it")
-    arguments.add_shared(parser)
+    launcher.add_shared(parser)
 
     group = parser.add_argument_group("controller")
     add = group.add_mutually_exclusive_group().add_argument
@@ -160,7 +159,7 @@ def build_parser(*, exit_on_error: bool = True) -> argparse.ArgumentParser:
     return parser
 
 
-def to_options(given: argparse.Namespace) -> Options:
+def to_options(given: argparse.Namespace) -> launcher.Options:
     """The job that the flags and the config file ask for. What has no effect gets a line."""
     if given.config_file is not None:
         for dest, value in _config.read(given.config_file, _CONFIG_KEYS, _say).items():
@@ -180,12 +179,12 @@ def to_options(given: argparse.Namespace) -> Options:
     mpi_args = [*(given.binding_args or ()), *(given.mpi_args or ())]
     if given.controller in ("js", "jsrun"):
         _say("--jsrun has no effect in Roundel: ranks are started over ssh.")
-    elif given.controller == "mpi" and (problem := mpirun.missing()):
+    elif given.controller == "mpi" and (problem := launcher.why_no_mpi()):
         _say(f"--mpi has no effect, since {problem}: Gloo carries the data between hosts.")
         settings["controller"] = "gloo"
     elif given.controller:
         settings["controller"] = given.controller
-    options = arguments.to_options(
+    options = launcher.to_options(
         given, settings, mpi_args=mpi_args, tag="[{rank}]<{stream}>:", torch_variables=False
     )
     if mpi_args and options.resolved_settings().controller != "mpi":

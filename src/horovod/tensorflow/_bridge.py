@@ -8,7 +8,7 @@ import tensorflow as tf
 from horovod._keras.bridge import Bridge, Work
 from horovod.tensorflow import _collectives
 from horovod.tensorflow._graph import call, clear_sequences, verbatim
-from roundel._collectives.ops import op_name
+from roundel._adapter import op_name
 
 
 class TensorFlowBridge(Bridge):
@@ -22,8 +22,8 @@ class TensorFlowBridge(Bridge):
         tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
         return call(work, tensors, [tf.TensorSpec(x.shape, x.dtype) for x in tensors])
 
-    def allreduce(self, tensors: Sequence[Any], **options: Any) -> list[Any]:
-        return _collectives.allreduce(tensors, **options)
+    def allreduce(self, tensors: Sequence[Any], observe: Any = None, **options: Any) -> list[Any]:
+        return _collectives.allreduce(tensors, observe=observe, **options)
 
     def divide(self, tensor: Any, number: Any) -> Any:
         if self.is_sparse(tensor):

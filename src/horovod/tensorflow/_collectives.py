@@ -1,6 +1,6 @@
 """Differentiable collectives on lists of dense tensors, with Horovod's gradients.
 
-Options are those of `roundel._collectives.start`.
+Options are those of the `start_` functions in `roundel._adapter`.
 """
 
 import collections
@@ -11,29 +11,28 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from horovod._keras.bridge import start_allreduce
+import roundel
+from horovod.common._conventions import reducescatter_gradient_factor
 from horovod.tensorflow._graph import call, verbatim
-from roundel._collectives import start
-from roundel._collectives.handle import Handle
-from roundel._collectives.ops import Average, op_name
-from roundel._collectives.process_set import global_process_set
+from roundel import Average, Handle, ProcessSet, _adapter, global_process_set
 
-# How often graphs have used each name, for each engine.
+# How often graphs have used each name, in each process set.
 _uses: "weakref.WeakKeyDictionary[Any, collections.Counter[int]]" = weakref.WeakKeyDictionary()
 
 
 class Backward(NamedTuple):
     """The name of a gradient's collective. Backward graphs keep no order, so it must have one.
 
-    `run` tells apart the runs of the forward collective, and so is known only when that has run.
+    `key` tells apart the runs of the forward collective, and so is known only when that has run.
     """
 
     name: str
-    run: Any
+    key: Any
 
 
 Name = str | Backward | None
-Begin = Callable[[list[Any], str | None], Handle[list[Any]]]
+Run = Callable[[list[Any], str | None], tuple[Handle[Any], list[Any]]]
+"""From the inputs and a name, to the finished collective and its outputs."""
 Rule = Callable[[list[Any], list[Any], Backward], Sequence[Any]]
 """From the results' gradients, the further outputs and a name, to the inputs' gradients."""
 
@@ -51,7 +50,8 @@ _COUNTS = tf.TensorSpec([None], tf.int32)
 @verbatim
 def _collective(
     kind: str,
-    begin: Begin,
+    run: Run,
+    process_set: ProcessSet,
     tensors: Sequence[Any],
     specs: Sequence[Any],
     name: Name,
@@ -66,26 +66,26 @@ def _collective(
 
     def work(arrays: list[Any]) -> list[Any]:
         actual = f"{text} ({int(arrays.pop()):x})" if isinstance(name, Backward) else text
-        handle = begin(arrays, actual)
-        results, run = handle.wait(), handle._request.key
+        handle, results = run(arrays, actual)
+        key = _adapter.operation_key(handle)
         if traced and isinstance(name, str):
-            uses = _uses.setdefault(handle._engine, collections.Counter())
-            uses[run] += 1
-            run += uses[run]
-        return [*results, run % 2**63]
+            uses = _uses.setdefault(_adapter.job_token(kind, process_set), collections.Counter())
+            uses[key] += 1
+            key += uses[key]
+        return [*results, key % 2**63]
 
     sequence: Any = None if name is None else (kind, name)
     if isinstance(name, Backward):
-        sequence, also = object(), [*also, name.run]
+        sequence, also = object(), [*also, name.key]
     further: list[Any] = []
 
     @tf.custom_gradient
     def forward(*inputs: Any) -> Any:
-        *outputs, run = call(
+        *outputs, key = call(
             work, [*inputs, *also], [*specs, tf.TensorSpec([], tf.int64)], sequence
         )
         further.extend(outputs[count:])
-        backward = Backward(f"gradient of {kind} {text or ''}".strip()[:200], run)
+        backward = Backward(f"gradient of {kind} {text or ''}".strip()[:200], key)
 
         def gradient(*incoming: Any) -> list[Any]:
             smooth = [x.dtype.is_floating or x.dtype.is_complex for x in inputs]
@@ -104,25 +104,27 @@ def _collective(
 def allreduce(
     tensors: Sequence[Any], name: Name = None, observe: Any = None, **options: Any
 ) -> list[Any]:
-    def begin(arrays: list[Any], name: str | None) -> Handle[list[Any]]:
-        return start_allreduce(arrays, observe, name=name, **options)
+    def run(arrays: list[Any], name: str | None) -> tuple[Handle[Any], list[Any]]:
+        handle = _adapter.start_allreduce(arrays, name=name, blocking=True, **options)
+        if observe:
+            observe(arrays, handle.wait())
+        return handle, handle.wait()
 
     def rule(gradients: list[Any], _: list[Any], name: Backward) -> list[Any]:
         return allreduce(gradients, name, **options)
 
-    return _collective("allreduce", begin, tensors, [*map(_like, tensors)], name, rule)
+    process_set = options.get("process_set", global_process_set)
+    return _collective("allreduce", run, process_set, tensors, [*map(_like, tensors)], name, rule)
 
 
 def allgather(tensors: Sequence[Any], name: Name = None, **options: Any) -> list[Any]:
     process_set = options["process_set"]
 
-    def begin(arrays: list[Any], name: str | None) -> Handle[list[Any]]:
-        def with_own_rows(outcome: tuple[list[Any], list[Sequence[int]]]) -> list[Any]:
-            position = process_set.rank()
-            spans = [[sum(rows[:position]), sum(rows[: position + 1])] for rows in outcome[1]]
-            return [*outcome[0], *spans]
-
-        return start.allgather(arrays, name=name, blocking=True, **options)._then(with_own_rows)
+    def run(arrays: list[Any], name: str | None) -> tuple[Handle[Any], list[Any]]:
+        handle = _adapter.start_allgather(arrays, name=name, blocking=True, **options)
+        (results, counts), position = handle.wait(), process_set.rank()
+        spans = [[sum(rows[:position]), sum(rows[: position + 1])] for rows in counts]
+        return handle, [*results, *spans]
 
     def rule(gradients: list[Any], spans: list[Any], name: Backward) -> list[Any]:
         means = allreduce(gradients, name, op=Average, process_set=process_set)
@@ -132,46 +134,45 @@ def allgather(tensors: Sequence[Any], name: Name = None, **options: Any) -> list
         ]
 
     specs = [_like(tensor, ragged=True) for tensor in tensors] + [_COUNTS] * len(tensors)
-    return _collective("allgather", begin, tensors, specs, name, rule)[: len(tensors)]
+    return _collective("allgather", run, process_set, tensors, specs, name, rule)[: len(tensors)]
 
 
 def broadcast(tensors: Sequence[Any], root: Any, name: Name = None, **options: Any) -> list[Any]:
     process_set = options.get("process_set", global_process_set)
 
-    def begin(arrays: list[Any], name: str | None) -> Handle[list[Any]]:
-        handle = start.broadcast(arrays, root, name=name, blocking=True, **options)
-        return handle._then(lambda results: [*results, global_process_set.rank() == root])
+    def run(arrays: list[Any], name: str | None) -> tuple[Handle[Any], list[Any]]:
+        handle = _adapter.start_broadcast(arrays, root, name=name, blocking=True, **options)
+        return handle, [*handle.wait(), roundel.rank() == root]
 
     def rule(gradients: list[Any], further: list[Any], name: Backward) -> list[Any]:
         means = allreduce(gradients, name, op=Average, process_set=process_set)
         return [tf.where(further[0], mean, tf.zeros_like(mean)) for mean in means]
 
     specs = [*map(_like, tensors), tf.TensorSpec([], tf.bool)]
-    return _collective("broadcast", begin, tensors, specs, name, rule)[: len(tensors)]
+    return _collective("broadcast", run, process_set, tensors, specs, name, rule)[: len(tensors)]
 
 
 def alltoall(tensor: Any, splits: Any, name: Name = None, **options: Any) -> list[Any]:
     """The result, and the number of rows from each rank."""
 
-    def begin(arrays: list[Any], name: str | None) -> Handle[list[Any]]:
+    def run(arrays: list[Any], name: str | None) -> tuple[Handle[Any], list[Any]]:
         counts = None if splits is None else arrays[1]
-        return start.alltoall(arrays[0], counts, name=name, blocking=True, **options)._then(list)
+        handle = _adapter.start_alltoall(arrays[0], counts, name=name, blocking=True, **options)
+        return handle, list(handle.wait())
 
     def rule(gradients: list[Any], further: list[Any], name: Backward) -> list[Any]:
         return alltoall(gradients[0], further[0], name, **options)[:1]
 
     specs, also = [_like(tensor, ragged=True), _COUNTS], [] if splits is None else [splits]
-    return _collective("alltoall", begin, [tensor], specs, name, rule, also)
+    return _collective("alltoall", run, options["process_set"], [tensor], specs, name, rule, also)
 
 
 def reducescatter(tensors: Sequence[Any], name: Name = None, **options: Any) -> list[Any]:
-    process_set, word = options["process_set"], op_name(options["op"])
+    process_set, word = options["process_set"], _adapter.op_name(options["op"])
 
-    def begin(arrays: list[Any], name: str | None) -> Handle[list[Any]]:
-        factor = options["prescale"] * options["postscale"]
-        factor *= process_set.size() if word == "sum" else 1
-        handle = start.reducescatter(arrays, name=name, blocking=True, **options)
-        return handle._then(lambda results: [*results, factor])
+    def run(arrays: list[Any], name: str | None) -> tuple[Handle[Any], list[Any]]:
+        handle = _adapter.start_reducescatter(arrays, name=name, blocking=True, **options)
+        return handle, [*handle.wait(), reducescatter_gradient_factor(options)]
 
     def rule(gradients: list[Any], further: list[Any], name: Backward) -> list[Any]:
         if word not in ("sum", "average"):
@@ -180,7 +181,9 @@ def reducescatter(tensors: Sequence[Any], name: Name = None, **options: Any) -> 
         return [whole * tf.cast(further[0], whole.dtype) for whole in wholes]
 
     specs = [*(_like(tensor, ragged=True) for tensor in tensors), tf.TensorSpec([], tf.float64)]
-    return _collective("reducescatter", begin, tensors, specs, name, rule)[: len(tensors)]
+    return _collective("reducescatter", run, process_set, tensors, specs, name, rule)[
+        : len(tensors)
+    ]
 
 
 def number(read: Callable[[], int]) -> Any:
@@ -190,7 +193,7 @@ def number(read: Callable[[], int]) -> Any:
 
 def join() -> Any:
     def work() -> int:
-        last = start.join()
+        last = roundel.join()
         _uses.clear()  # Ranks that joined early have counted fewer.
         return last
 

@@ -25,7 +25,7 @@ import tensorflow as tf
 
 from horovod._keras.bridge import Work
 from horovod._keras.failures import recorded
-from roundel._errors import MismatchError, RoundelError
+from roundel import MismatchError, RoundelError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -1,8 +1,4 @@
-"""The distributed tape and optimizer.
-
-`name`, `use_locking`, the devices and the groups are accepted and have no effect: a step's
-gradients always travel as one group.
-"""
+"""The distributed tape and optimizer. Their devices and groups have no effect."""
 
 from typing import Any
 
@@ -14,7 +10,7 @@ from horovod.common.basics import Average, ProcessSet, global_process_set
 from horovod.tensorflow._bridge import TensorFlowBridge
 from horovod.tensorflow._graph import verbatim
 from horovod.tensorflow.compression import Compression
-from roundel._collectives.ops import Op
+from roundel._adapter import Op, Options
 
 
 class DistributedGradientTape(tf.GradientTape):
@@ -46,15 +42,14 @@ class DistributedGradientTape(tf.GradientTape):
             )
         object.__setattr__(self, "__dict__", vars(gradtape))  # One recording serves both.
         self._local_tape = getattr(gradtape, "_local_tape", gradtape)
-        self._reducer = Reducer(
-            TensorFlowBridge(),
-            compression=compression,
-            sparse_as_dense=sparse_as_dense,
+        options = Options(
             op=op,
-            gradient_predivide_factor=gradient_predivide_factor,
+            compression=compression,
             process_set=process_set,
-            scale_local_gradients=scale_local_gradients,
+            predivide=gradient_predivide_factor,
+            sparse_as_dense=sparse_as_dense,
         )
+        self._reducer = Reducer(TensorFlowBridge(), options, scale_local_gradients)
 
     def register_local_source(self, source: Any) -> None:
         """Leave `source` to each rank: its gradient is not reduced."""
@@ -117,14 +112,4 @@ def DistributedOptimizer(
     """As `horovod.keras.DistributedOptimizer`. Use this or the tape: with both, gradients are
     reduced twice.
     """
-    return distribute(
-        optimizer,
-        compression=compression,
-        sparse_as_dense=sparse_as_dense,
-        gradient_predivide_factor=gradient_predivide_factor,
-        op=op,
-        backward_passes_per_step=backward_passes_per_step,
-        average_aggregated_gradients=average_aggregated_gradients,
-        process_set=process_set,
-        scale_local_gradients=scale_local_gradients,
-    )
+    return distribute(**locals())

@@ -5,21 +5,19 @@ from typing import Any
 import tensorflow as tf
 import torch
 
-from roundel._collectives.compression import Cast
+from horovod.common._conventions import Compressor, NoneCompressor
+from roundel._adapter import Cast
 
 __all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
 
 class _Cast(Cast):
-    """The engine's own compression, with methods that take TensorFlow's tensors."""
+    def is_floating(self, tensor: Any) -> bool:
+        return bool(tensor.dtype.is_floating)
 
-    def compress(self, tensor: Any) -> tuple[Any, Any]:
-        if self.dtype is None or not tensor.dtype.is_floating:
-            return tensor, None
-        return tf.cast(tensor, str(self.dtype).removeprefix("torch.")), tensor.dtype
-
-    def decompress(self, tensor: Any, ctx: Any) -> Any:
-        return tensor if ctx is None else tf.cast(tensor, ctx)
+    def convert(self, tensor: Any, dtype: Any) -> Any:
+        is_torch = isinstance(dtype, torch.dtype)
+        return tf.cast(tensor, str(dtype).removeprefix("torch.") if is_torch else dtype)
 
 
 class Compression:
@@ -28,15 +26,6 @@ class Compression:
     none = _Cast("none", None)
     fp16 = _Cast("fp16", torch.float16)
     bf16 = _Cast("bf16", torch.bfloat16)
-
-
-class Compressor:
-    """A subclass has `compress(tensor) -> (tensor, ctx)` and `decompress(tensor, ctx)`."""
-
-
-class NoneCompressor(Compressor):
-    compress = staticmethod(Compression.none.compress)
-    decompress = staticmethod(Compression.none.decompress)
 
 
 class FP16Compressor(Compressor):

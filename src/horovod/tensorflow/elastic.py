@@ -8,7 +8,7 @@ from horovod.common.elastic import ObjectState
 from horovod.keras.elastic import KerasState, run
 from horovod.tensorflow._graph import refuse_session
 from horovod.tensorflow.functions import broadcast_variables
-from roundel._collectives.objects import broadcast_object
+from roundel import broadcast_object
 
 __all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import roundel
 from horovod.common.basics import ProcessSet, global_process_set
 from horovod.tensorflow._graph import refuse_session, verbatim
 from horovod.tensorflow.mpi_ops import broadcast_
-from roundel._collectives import objects
 
 __all__ = ["allgather_object", "broadcast_object", "broadcast_object_fn", "broadcast_variables"]
 
@@ -32,7 +32,7 @@ def broadcast_object(
     """Return the root's `obj` on every rank."""
     if session is not None:
         raise refuse_session("broadcast_object")
-    return objects.broadcast_object(obj, root_rank, name=name, process_set=process_set)
+    return roundel.broadcast_object(obj, root_rank, name=name, process_set=process_set)
 
 
 def broadcast_object_fn(
@@ -56,7 +56,7 @@ def allgather_object(
     """Return every rank's `obj`, in rank order."""
     if session is not None:
         raise refuse_session("allgather_object")
-    return objects.allgather_object(obj, name=name, process_set=process_set)
+    return roundel.allgather_object(obj, name=name, process_set=process_set)
 
 
 class BroadcastGlobalVariablesHook:

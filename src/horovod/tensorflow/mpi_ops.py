@@ -10,22 +10,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from horovod._keras.gradients import compressed, label
-from horovod.common._arguments import resolve_op
-from horovod.common.basics import (
-    Average,
-    ProcessSet,
-    global_process_set,
-    local_rank,
-    local_size,
-    rank,
-)
+from horovod._keras.gradients import label
+from horovod.common._conventions import compressed, resolve_op
+from horovod.common.basics import Average
 from horovod.tensorflow import _collectives
 from horovod.tensorflow._bridge import TensorFlowBridge
 from horovod.tensorflow._graph import verbatim
 from horovod.tensorflow.compression import Compression
-from roundel._collectives.ops import Op
-from roundel._job import lifecycle
+from roundel import ProcessSet, global_process_set, is_initialized, local_rank, local_size, rank
+from roundel._adapter import Op, job_token, process_sets
 
 __all__ = [
     "allgather",
@@ -48,7 +41,7 @@ __all__ = [
 _bridge = TensorFlowBridge()
 # Horovod's own tests look here.
 _basics = SimpleNamespace(
-    _get_process_set_ids_and_ranks=lambda: {n: s.ranks for n, s in lifecycle._sets.items()}
+    _get_process_set_ids_and_ranks=lambda: {n: s.ranks for n, s in process_sets().items()}
 )
 
 
@@ -263,10 +256,10 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
     """The size of a process set, read when the graph runs."""
 
     def read() -> int:
-        lifecycle.current_job("size_op")
-        if process_set_id not in lifecycle._sets:
+        job_token("size_op")
+        if process_set_id not in process_sets():
             raise ValueError(f"size_op: there is no process set {process_set_id!r:.80}.")
-        return lifecycle._sets[process_set_id].size()
+        return process_sets()[process_set_id].size()
 
     return _collectives.number(read)
 
@@ -276,9 +269,9 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
     """1 if this rank is in the set and 0 if not; -1 before `init`; -2 if there is no such set."""
 
     def read() -> int:
-        if process_set_id in lifecycle._sets:
-            return lifecycle._sets[process_set_id].included()
-        return -2 if lifecycle.is_initialized() else -1
+        if process_set_id in process_sets():
+            return process_sets()[process_set_id].included()
+        return -2 if is_initialized() else -1
 
     return _collectives.number(read)
 

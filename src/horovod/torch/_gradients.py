@@ -1,64 +1,69 @@
 """Horovod's gradients, which old scripts have tuned their learning rates to.
 
-Beside the true derivatives of `roundel.*`, those of allgather and broadcast are N times smaller
-and that of reducescatter is N times larger; and allreduce applies its own op, whichever that is.
+Compared with the true derivatives that `roundel.*` gives, those of allgather and broadcast are N
+times smaller, and that of reducescatter is N times larger. Allreduce applies its own op to the
+gradient, whichever op that is.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+import roundel
+from horovod.common._conventions import reducescatter_gradient_factor
 from horovod.common.exceptions import HorovodInternalError
-from roundel._collectives import start
-from roundel._collectives.handle import Handle
-from roundel._collectives.ops import op_name
-from roundel._collectives.verbs import gradients
-from roundel._collectives.verbs.forms import Verb
+from roundel import Compression, Handle, ProcessSet, _adapter
+
+
+class _DivideGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, divisor: int) -> Tensor:
+        ctx.divisor = divisor
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient / ctx.divisor, None
+
+
+@_adapter.eager
+def with_mean_gradient(result: Any, process_set: ProcessSet) -> Any:
+    """Make a collective pass back the mean of the ranks' gradients of `result`, not their sum."""
+    if not getattr(result, "requires_grad", False):
+        return result
+    return _DivideGradient.apply(result, process_set.size())
 
 
 def allreduce(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
     def rule(incoming: list[Tensor], name: str) -> list[Tensor]:
-        return allreduce(incoming, **gradients._again(options, name)).wait()
+        again = options | {"name": name, "blocking": True}
+        if not isinstance(options["compression"], _adapter.Cast):
+            again["compression"] = Compression.none  # A user's compressor may keep state.
+        return allreduce(incoming, **again).wait()
 
-    return gradients.tied(start.allreduce(values, **options), values, rule)
-
-
-def _with_mean_gradient(verb: Verb) -> Verb:
-    def scaled(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
-        handle = verb(values, **options)
-        if not gradients.wanted(values):
-            return handle
-        size = options["process_set"].size()
-
-        def rule(incoming: list[Tensor], name: str) -> list[Tensor]:
-            return [gradient / size for gradient in incoming]
-
-        return handle._then(lambda results: gradients.tie(handle, results, results, rule))
-
-    return scaled
-
-
-allgather = _with_mean_gradient(gradients.allgather)
-broadcast = _with_mean_gradient(gradients.broadcast)
+    return _adapter.with_gradient(_adapter.start_allreduce(values, **options), values, rule)
 
 
 def plain_reducescatter(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
     """Outside autograd."""
-    if op_name(options["op"]) == "adasum":
+    if _adapter.op_name(options["op"]) == "adasum":
         raise HorovodInternalError("reducescatter cannot use Adasum. Use allreduce, or another op.")
-    return start.reducescatter(values, **options)
+    return _adapter.start_reducescatter(values, **options)
 
 
 def reducescatter(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
-    word, process_set = op_name(options["op"]), options["process_set"]
-    if word in ("min", "max", "product"):  # Horovod has none of these, and so no convention.
-        return gradients.reducescatter(values, **options)
+    process_set = options["process_set"]
+    if _adapter.op_name(options["op"]) in ("min", "max", "product"):
+        # Horovod has none of these, so they get their true derivatives.
+        factors = {f"{key}_factor": options.pop(key) for key in ("prescale", "postscale")}
+        del options["blocking"]
+        return roundel.grouped_reducescatter_async(values, **options, **factors)
 
     def rule(incoming: list[Tensor], name: str) -> list[Tensor]:
-        factor = options["prescale"] * options["postscale"]
-        factor *= process_set.size() if word == "sum" else 1
-        whole = allgather(incoming, name=name, process_set=process_set, blocking=True).wait()
-        return [gradient * factor for gradient in whole]
+        wholes = roundel.grouped_allgather(incoming, name=name, process_set=process_set)
+        factor = reducescatter_gradient_factor(options)
+        return [with_mean_gradient(whole, process_set) * factor for whole in wholes]
 
-    return gradients.tied(plain_reducescatter(values, **options), values, rule)
+    return _adapter.with_gradient(plain_reducescatter(values, **options), values, rule)

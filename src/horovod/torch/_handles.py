@@ -2,29 +2,29 @@
 
 import itertools
 import threading
+from collections.abc import Callable
 from typing import Any
 
-from roundel._collectives.handle import Handle
-from roundel._collectives.process_set import global_process_set
-from roundel._collectives.verbs.forms import eager
+from roundel import Handle
+from roundel._adapter import eager, job_token
 
 _numbers = itertools.count(1)
-_open: dict[int, Handle[Any]] = {}
-_world: object = None  # The engine of the job that the open handles belong to.
+_open: dict[int, tuple[Handle[Any], Callable[[Any], Any]]] = {}
+_job: object = None  # The job that the open handles belong to.
 _lock = threading.Lock()
 
 
 @eager
-def number(handle: Handle[Any]) -> int:
-    """Keep `handle` until it is synchronized, or a later job starts an operation."""
-    global _world
+def register(handle: Handle[Any], convert: Callable[[Any], Any] = lambda result: result) -> int:
+    """Return an integer for `handle`. `synchronize` passes the result through `convert`."""
+    global _job
     with _lock:
         # An elastic job abandons whatever was in flight at each reset, tensors and all.
-        if _world is not global_process_set._engine:
-            _world = global_process_set._engine
+        if _job is not (job := job_token("An _async call")):
+            _job = job
             _open.clear()
         key = next(_numbers)
-        _open[key] = handle
+        _open[key] = handle, convert
     return key
 
 
@@ -35,11 +35,13 @@ def poll(handle: int) -> bool:
         raise ValueError(
             f"poll: {handle!r:.80} is not the handle of an _async call, or has been synchronized."
         )
-    return found.done()
+    return found[0].done()
 
 
 @eager
 def synchronize(handle: int) -> Any:
     """Wait for an `_async` call, and return its result. A second call returns None."""
-    found = _open.pop(handle, None)
-    return None if found is None else found.wait()
+    if (found := _open.pop(handle, None)) is None:
+        return None
+    started, convert = found
+    return convert(started.wait())

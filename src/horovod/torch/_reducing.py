@@ -8,18 +8,36 @@ from typing import Any
 
 from torch import Tensor
 
-from horovod.common._arguments import resolve_op
+from horovod.common._conventions import resolve_op
 from horovod.common.basics import Average
 from horovod.torch import _gradients
-from horovod.torch._handles import number
-from roundel._collectives import sparse, start
-from roundel._collectives.compression import Compression, Compressor
-from roundel._collectives.ops import Op
-from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._collectives.shortcut import allreduce as _now
-from roundel._collectives.verbs.forms import eager, run_many, run_one, start_many, start_one
+from horovod.torch._handles import register
+from roundel import Compression, ProcessSet, _adapter, global_process_set
+from roundel._adapter import (
+    Compressor,
+    Op,
+    run_many,
+    run_one,
+    start_allreduce,
+    start_many,
+    start_one,
+)
 
-_NONE = Compression.none
+__all__ = [
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
+    "reducescatter",
+    "reducescatter_async",
+    "sparse_allreduce_async",
+]
 
 
 def _options(
@@ -27,10 +45,6 @@ def _options(
 ) -> dict[str, Any]:
     scales = {"prescale": prescale, "postscale": postscale}
     return {"op": op, "name": name or None, "process_set": process_set, **scales}
-
-
-def _reducing(average: bool | None, op: Op | None, *others: Any) -> dict[str, Any]:
-    return _options(resolve_op(average, op), *others) | {"under_join": "all"}
 
 
 def allreduce(
@@ -45,13 +59,11 @@ def allreduce(
 ) -> Tensor:
     """The average, or `op`, of every rank's `tensor`, as a new tensor. It is differentiable."""
     op = resolve_op(average, op)
-    if compression is _NONE:
-        result = _now(
-            tensor, False, op, name or None, prescale_factor, postscale_factor, process_set, "all"
+    if compression is Compression.none and not getattr(tensor, "requires_grad", False):
+        return _adapter.allreduce(
+            tensor, False, op, name or None, prescale_factor, postscale_factor, process_set
         )
-        if result is not None:
-            return result
-    options = _reducing(None, op, name, prescale_factor, postscale_factor, process_set)
+    options = _options(op, name, prescale_factor, postscale_factor, process_set)
     return run_one(_gradients.allreduce, tensor, compression=compression, **options)
 
 
@@ -66,13 +78,9 @@ def allreduce_(
 ) -> Tensor:
     """`allreduce`, in place and outside autograd."""
     op = resolve_op(average, op)
-    result = _now(
-        tensor, True, op, name or None, prescale_factor, postscale_factor, process_set, "all"
+    return _adapter.allreduce(
+        tensor, True, op, name or None, prescale_factor, postscale_factor, process_set
     )
-    if result is not None:
-        return result
-    options = _reducing(None, op, name, prescale_factor, postscale_factor, process_set)
-    return run_one(start.allreduce, tensor, in_place=True, **options)
 
 
 def allreduce_async(
@@ -85,8 +93,9 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `allreduce`."""
-    options = _reducing(average, op, name, prescale_factor, postscale_factor, process_set)
-    return number(start_one(start.allreduce, tensor, **options))
+    op = resolve_op(average, op)
+    options = _options(op, name, prescale_factor, postscale_factor, process_set)
+    return register(start_one(start_allreduce, tensor, **options))
 
 
 def allreduce_async_(
@@ -99,8 +108,9 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `allreduce_`."""
-    options = _reducing(average, op, name, prescale_factor, postscale_factor, process_set)
-    return number(start_one(start.allreduce, tensor, in_place=True, **options))
+    op = resolve_op(average, op)
+    options = _options(op, name, prescale_factor, postscale_factor, process_set)
+    return register(start_one(start_allreduce, tensor, in_place=True, **options))
 
 
 def grouped_allreduce(
@@ -114,7 +124,8 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     """`allreduce` of several tensors as one operation."""
-    options = _reducing(average, op, name, prescale_factor, postscale_factor, process_set)
+    op = resolve_op(average, op)
+    options = _options(op, name, prescale_factor, postscale_factor, process_set)
     return run_many(_gradients.allreduce, tensors, compression=compression, **options)
 
 
@@ -128,8 +139,9 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[Tensor, ...]:
     """`allreduce_` of several tensors as one operation."""
-    options = _reducing(average, op, name, prescale_factor, postscale_factor, process_set)
-    return tuple(run_many(start.allreduce, tensors, in_place=True, **options))
+    op = resolve_op(average, op)
+    options = _options(op, name, prescale_factor, postscale_factor, process_set)
+    return tuple(run_many(start_allreduce, tensors, in_place=True, **options))
 
 
 def grouped_allreduce_async(
@@ -142,8 +154,9 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `grouped_allreduce`."""
-    options = _reducing(average, op, name, prescale_factor, postscale_factor, process_set)
-    return number(start_many(start.allreduce, tensors, **options)._then(tuple))
+    op = resolve_op(average, op)
+    options = _options(op, name, prescale_factor, postscale_factor, process_set)
+    return register(start_many(start_allreduce, tensors, **options), tuple)
 
 
 def grouped_allreduce_async_(
@@ -156,16 +169,17 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `grouped_allreduce_`."""
-    options = _reducing(average, op, name, prescale_factor, postscale_factor, process_set)
-    return number(start_many(start.allreduce, tensors, in_place=True, **options)._then(tuple))
+    op = resolve_op(average, op)
+    options = _options(op, name, prescale_factor, postscale_factor, process_set)
+    return register(start_many(start_allreduce, tensors, in_place=True, **options), tuple)
 
 
 def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: Op, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Start the Sum or Average of a sparse tensor. Call what is returned to get the result."""
-    options = _reducing(None, op, name, 1.0, 1.0, process_set)
-    return eager(start_one(sparse.allreduce, tensor, **options).wait)
+    options = _options(op, name, 1.0, 1.0, process_set)
+    return _adapter.eager(start_one(_adapter.start_sparse_allreduce, tensor, **options).wait)
 
 
 def reducescatter(
@@ -192,7 +206,7 @@ def reducescatter_async(
 ) -> int:
     """Start `reducescatter`."""
     options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return number(start_one(_gradients.plain_reducescatter, tensor, **options))
+    return register(start_one(_gradients.plain_reducescatter, tensor, **options))
 
 
 def grouped_reducescatter(
@@ -219,4 +233,4 @@ def grouped_reducescatter_async(
 ) -> int:
     """Start `grouped_reducescatter`."""
     options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return number(start_many(_gradients.plain_reducescatter, tensors, **options)._then(tuple))
+    return register(start_many(_gradients.plain_reducescatter, tensors, **options), tuple)

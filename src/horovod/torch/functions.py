@@ -1,14 +1,13 @@
 """Horovod's functions that copy one rank's weights, optimizer state and objects."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from horovod.torch._moving import allgather_object, broadcast_object
-from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._training import copying
+import roundel
+from roundel import ProcessSet, global_process_set
 
 __all__ = [
     "allgather_object",
@@ -16,6 +15,23 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
 ]
+
+T = TypeVar("T")
+
+
+def broadcast_object(
+    obj: T,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> T:
+    """The root's `obj`, on every rank."""
+    return roundel.broadcast_object(obj, root_rank, name=name or None, process_set=process_set)
+
+
+def allgather_object(obj: T, name: str | None = None) -> list[T]:
+    """A copy of every rank's `obj`, in rank order."""
+    return roundel.allgather_object(obj, name=name or None)
 
 
 def broadcast_parameters(
@@ -25,7 +41,7 @@ def broadcast_parameters(
 
     `params` is a `state_dict()`, or an iterable of tensors or of (name, tensor) pairs.
     """
-    copying.broadcast_parameters(params, root_rank, process_set=process_set)
+    roundel.broadcast_parameters(params, root_rank, process_set=process_set)
 
 
 def broadcast_optimizer_state(
@@ -39,7 +55,7 @@ def broadcast_optimizer_state(
     No step is taken. If there is no state yet, trainable parameters get a zero gradient, which
     scripts rely on: a sparse one for the sparse embeddings of `model`.
     """
-    copying.broadcast_optimizer_state(optimizer, root_rank, process_set=process_set)
+    roundel.broadcast_optimizer_state(optimizer, root_rank, process_set=process_set)
     if any(optimizer.state.values()):
         return
     tables = (nn.Embedding, nn.EmbeddingBag)

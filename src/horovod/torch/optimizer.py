@@ -9,12 +9,16 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from roundel._collectives.compression import Compression, Compressor
-from roundel._collectives.ops import Average, Op, ReduceOp
-from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._training.copying import check_optimizer
-from roundel._training.optimizer import Distributed, wrap
-from roundel._training.options import Options, whole_number
+from roundel import Average, Compression, ProcessSet, ReduceOp, global_process_set
+from roundel._adapter import (
+    Compressor,
+    Distributed,
+    Op,
+    Options,
+    check_optimizer,
+    whole_number,
+    wrap,
+)
 
 __all__ = ["DistributedOptimizer"]
 

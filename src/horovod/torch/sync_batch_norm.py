@@ -1,11 +1,11 @@
 """Batch normalization over all ranks, with Horovod's signature."""
 
-from roundel.nn._batch_norm import layer
+from roundel import nn
 
 __all__ = ["SyncBatchNorm"]
 
 
-class SyncBatchNorm(layer.SyncBatchNorm):
+class SyncBatchNorm(nn.SyncBatchNorm):
     """`roundel.nn.SyncBatchNorm` over the whole job. It takes CPU tensors too."""
 
     def __init__(

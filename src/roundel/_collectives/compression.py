@@ -1,5 +1,6 @@
 """Sending less than the whole of a tensor."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,21 +16,29 @@ class Compressor(Protocol):
 
 
 class Cast:
-    """A built-in compressor. The transports cast in their own pass, so its methods are not called
-    by Roundel; they are for compressors that build on it.
+    """A built-in compressor. The transports cast while they copy, so Roundel does not call its
+    methods; they are for users' compressors that build on it.
     """
 
     def __init__(self, name: str, dtype: torch.dtype | None) -> None:
         self._name = name
         self.dtype = dtype
 
-    def compress(self, tensor: Tensor) -> tuple[Tensor, Any]:
-        if self.dtype is None:
+    def compress(self, tensor: Any) -> tuple[Any, Any]:
+        if self.dtype is None or not self.is_floating(tensor):
             return tensor, None
-        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor, tensor.dtype
+        return self.convert(tensor, self.dtype), tensor.dtype
 
-    def decompress(self, tensor: Tensor, ctx: Any) -> Tensor:
-        return tensor if ctx is None else tensor.to(ctx)
+    def decompress(self, tensor: Any, ctx: Any) -> Any:
+        return tensor if ctx is None else self.convert(tensor, ctx)
+
+    # An adapter overrides these two for the tensors of its framework.
+
+    def is_floating(self, tensor: Any) -> bool:
+        return bool(tensor.is_floating_point())
+
+    def convert(self, tensor: Any, dtype: Any) -> Any:
+        return tensor.to(dtype)
 
     def __repr__(self) -> str:
         return f"Compression.{self._name}"
@@ -49,3 +58,22 @@ def check_compressor(compression: Any) -> None:
             "compression must be Compression.none, .fp16 or .bf16, or an object with compress() "
             f"and decompress(), not {compression!r:.80}."
         )
+
+
+def compress(
+    tensors: Sequence[Any], compression: Compressor
+) -> tuple[list[Any], Cast, Callable[[Sequence[Any]], list[Any]]]:
+    """Prepare the tensors of any framework for a reduction.
+
+    Returns what to reduce, the built-in compression to reduce it with, and a function that
+    restores the results. A user's compressor is called here, once for each tensor.
+    """
+    if isinstance(compression, Cast):
+        return list(tensors), compression, list
+    check_compressor(compression)
+    pairs = [compression.compress(tensor) for tensor in tensors]
+
+    def restore(results: Sequence[Any]) -> list[Any]:
+        return [compression.decompress(r, ctx) for r, (_, ctx) in zip(results, pairs, strict=True)]
+
+    return [small for small, _ in pairs], Compression.none, restore

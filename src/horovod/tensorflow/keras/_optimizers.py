@@ -4,7 +4,7 @@ from typing import Any
 
 from horovod._keras.optimizer import distribute
 from horovod.common.basics import Average, Compression, ProcessSet, global_process_set
-from roundel._collectives.ops import Op
+from roundel._adapter import Op
 
 
 def DistributedOptimizer(
@@ -24,14 +24,4 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
 ) -> Any:
     """As `horovod.keras.DistributedOptimizer`."""
-    return distribute(
-        optimizer,
-        compression=compression,
-        sparse_as_dense=sparse_as_dense,
-        gradient_predivide_factor=gradient_predivide_factor,
-        op=op,
-        backward_passes_per_step=backward_passes_per_step,
-        average_aggregated_gradients=average_aggregated_gradients,
-        process_set=process_set,
-        scale_local_gradients=scale_local_gradients,
-    )
+    return distribute(**locals())

@@ -2,14 +2,8 @@
 
 from collections.abc import Iterable
 
-from roundel.elastic import _torch_state
-from roundel.elastic._torch_state import (
-    ModelStateHandler,
-    OptimizerStateHandler,
-    SamplerStateHandler,
-    StateHandler,
-    TorchState,
-)
+from roundel._adapter import state_handlers
+from roundel.elastic import TorchState
 
 __all__ = [
     "ModelStateHandler",
@@ -21,11 +15,16 @@ __all__ = [
     "set_handler_registry",
 ]
 
+StateHandler = state_handlers.StateHandler
+ModelStateHandler = state_handlers.ModelStateHandler
+OptimizerStateHandler = state_handlers.OptimizerStateHandler
+SamplerStateHandler = state_handlers.SamplerStateHandler
+
 
 def get_handler_registry() -> list[tuple[type, type[StateHandler]]]:
     """The (type, handler) pairs, of which the first that fits a value is used."""
-    return _torch_state.registry
+    return state_handlers.registry
 
 
 def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
-    _torch_state.registry = list(registry)
+    state_handlers.registry = list(registry)

@@ -1,0 +1,144 @@
+"""What `horovod.*` needs from Roundel beyond its public names.
+
+An adapter gives Roundel the interface of another library: it holds that library's names, and
+converts its tensors. This package is the only private part of Roundel that an adapter may import.
+It has what a rank needs; `kvstore` has what a framework's optimizers need to run inside a KVStore,
+and `launcher`, which ranks never load, has what `horovodrun` and the Ray executor need.
+
+Nothing here is promised to users. Prefer a public name wherever one serves.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from roundel._collectives import shortcut, sparse, start
+from roundel._collectives.compression import Cast, Compressor, compress
+from roundel._collectives.handle import Handle
+from roundel._collectives.ops import Op, op_name
+from roundel._collectives.process_set import ProcessSet, global_process_set
+from roundel._collectives.verbs import gradients
+from roundel._collectives.verbs.forms import eager, run_many, run_one, start_many, start_one
+from roundel._engine.request import key_of
+from roundel._exits import describe_error, uncaught_error
+from roundel._job import lifecycle
+from roundel._job.lifecycle import leave
+from roundel._log import log
+from roundel._rendezvous import bootstrap, launchers
+from roundel._training.checks.replicas import find_difference
+from roundel._training.copying import check_optimizer
+from roundel._training.optimizer import Distributed, wrap
+from roundel._training.options import Options, whole_number
+from roundel.elastic import _torch_state as state_handlers
+from roundel.elastic._loop import looped as elastic_loop
+from roundel.nn._placement.report import Copy, ModulePlacement
+
+__all__ = [  # noqa: RUF022
+    # The job.
+    "init_among", "is_homogeneous", "started_by_mpirun", "process_sets", "job_token",
+    "leave", "describe_error", "uncaught_error", "log",
+    # Collectives on lists of tensors or NumPy arrays, outside autograd. Each returns a `Handle`.
+    "start_allreduce", "start_sparse_allreduce", "start_reducescatter", "start_allgather",
+    "start_broadcast", "start_alltoall",
+    # Their blocking and single-tensor forms, which `torch.compile` does not trace.
+    "run_one", "run_many", "start_one", "start_many", "eager", "allreduce",
+    # Arguments.
+    "Op", "op_name", "check_allreduce", "check_root", "Cast", "Compressor", "compress",
+    # Gradients of collectives.
+    "with_gradient", "operation_key",
+    # Training.
+    "Options", "whole_number", "check_optimizer", "Distributed", "wrap", "find_difference",
+    "elastic_loop", "state_handlers",
+    # The rows of a `PlacementReport`.
+    "ModulePlacement", "Copy",
+]  # fmt: skip
+
+
+def init_among(comm_or_ranks: Any, process_sets: Iterable[ProcessSet]) -> None:
+    """`init`, for a job of only these ranks, or of those of an mpi4py communicator."""
+    lifecycle.start(
+        lambda settings: bootstrap.find_ranks_among(settings, comm_or_ranks), process_sets
+    )
+
+
+def is_homogeneous() -> bool:
+    """Whether every host has the same number of ranks."""
+    return len(set(map(len, lifecycle.current_job("is_homogeneous()").rank_table.hosts))) == 1
+
+
+def started_by_mpirun() -> bool:
+    settings = lifecycle.current_job("mpi_enabled()").settings
+    return any(launch.launcher == "mpirun" for launch in launchers.detect(settings))
+
+
+def process_sets() -> dict[int, ProcessSet]:
+    """The process sets that are in use, by id. There are none outside a job."""
+    return dict(lifecycle._sets)
+
+
+def job_token(what: str, process_set: ProcessSet = global_process_set) -> object:
+    """A key for state that must end with the job, or with the process set.
+
+    It can be referenced weakly, and an elastic job has a new one after each reset. Outside a job
+    or the set, the error says that `what` needs one.
+    """
+    return process_set._require(what)
+
+
+start_reducescatter = start.reducescatter
+start_allgather = start.allgather
+start_broadcast = start.broadcast
+start_alltoall = start.alltoall
+
+
+def start_allreduce(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
+    """As in Horovod, an average divides by all ranks, those that are in `join()` too."""
+    return start.allreduce(values, under_join="all", **options)
+
+
+def start_sparse_allreduce(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
+    """`start_allreduce` for sparse COO tensors."""
+    return sparse.allreduce(values, under_join="all", **options)
+
+
+def allreduce(
+    tensor: Any,
+    in_place: bool,
+    op: Op,
+    name: str | None,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+) -> Any:
+    """`start_allreduce` of one tensor and its wait, by the quickest way."""
+    result = shortcut.allreduce(tensor, in_place, op, name, prescale, postscale, process_set, "all")
+    if result is not None:
+        return result
+    options = {"op": op, "name": name, "prescale": prescale, "postscale": postscale}
+    return run_one(start_allreduce, tensor, in_place=in_place, process_set=process_set, **options)
+
+
+def check_allreduce(name: str | None, op: Op, prescale: float, postscale: float) -> None:
+    """Refuse bad arguments now, for an allreduce that a graph will run later."""
+    start.reduction_spec("allreduce", [], op, prescale, postscale)
+    if name is not None:
+        key_of("allreduce", name)
+
+
+def check_root(what: str, root_rank: int) -> None:
+    """Refuse a bad root now, for a broadcast that will run later."""
+    start.check_root(what, root_rank, global_process_set._require(what))
+
+
+def with_gradient(
+    handle: Handle[list[Any]], inputs: Sequence[Any], rule: gradients.Rule
+) -> Handle[list[Any]]:
+    """A handle whose results PyTorch can differentiate with respect to `inputs`.
+
+    `rule` gets the results' gradients, and a name for the collective that it runs on them.
+    """
+    return gradients.tied(handle, inputs, rule)
+
+
+def operation_key(handle: Handle[Any]) -> int:
+    """A number that all ranks have for this operation. Calls of one name share theirs."""
+    return handle._request.key
