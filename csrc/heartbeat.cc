@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -39,28 +41,38 @@ void Heartbeat::run() {
   sigdelset(&others, options_.signal);
   pthread_sigmask(SIG_SETMASK, &others, nullptr);
   pollfd stop{stop_fd_, POLLIN, 0};
+  sent_ = static_cast<size_t*>(calloc(options_.length, sizeof *sent_));
   while (poll(&stop, 1, options_.interval_ms) <= 0) {
-    send_to_all("", 1);
-    if (silent_.fetch_add(1) == options_.patience) send_stacks();
+    if (silent_.fetch_add(1) == options_.patience && sent_) dump_stacks();
+    for (size_t peer = 0; peer < options_.length; ++peer) beat(peer);
   }
+  free(sent_);
+  free(dump_);
 }
 
-// A peer that is gone or does not read must not hold up the others, so failures are dropped.
-void Heartbeat::send_to_all(const char* data, size_t length) const {
-  for (size_t i = 0; i < options_.length; ++i) {
-    send(options_.sockets[i], data, length, MSG_DONTWAIT | MSG_NOSIGNAL);
-  }
+// A peer that is gone or does not read must not hold up the others, so this never waits.
+void Heartbeat::beat(size_t peer) {
+  int socket = options_.sockets[peer], flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+  send(socket, "", 1, flags);
+  if (!dump_ || sent_[peer] == dump_length_) return;
+  ssize_t taken = send(socket, dump_ + sent_[peer], dump_length_ - sent_[peer], flags);
+  if (taken > 0) sent_[peer] += taken;
 }
 
-void Heartbeat::send_stacks() const {
+void Heartbeat::dump_stacks() {
   int fd = options_.stack_fd;
   if (ftruncate(fd, 0) != 0 || lseek(fd, 0, SEEK_SET) != 0) return;
   raise(options_.signal);
-  char text[16384] = {1};
-  ssize_t length = pread(fd, text + 1, sizeof text - 2, 0);
-  if (length <= 0) return;
-  text[length + 1] = 2;
-  send_to_all(text, length + 2);
+  off_t size = lseek(fd, 0, SEEK_CUR);
+  free(dump_);
+  dump_ = size > 0 ? static_cast<char*>(malloc(size + 2)) : nullptr;
+  if (!dump_) return;
+  ssize_t length = pread(fd, dump_ + 1, size, 0);
+  dump_length_ = (length > 0 ? length : 0) + 2;
+  dump_[0] = 1;
+  dump_[dump_length_ - 1] = 2;
+  for (size_t i = 0; i < dump_length_; ++i) dump_[i] |= 0x80;
+  memset(sent_, 0, options_.length * sizeof *sent_);
 }
 
 }  // namespace roundel

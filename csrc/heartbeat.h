@@ -3,7 +3,9 @@
 // Each beat writes one zero byte to every socket. Python calls `tick` while it can run. When it
 // has not for `patience` beats, a native call is holding the GIL, so Python's stacks stand still
 // and are safe to read: the thread raises `signal` on itself, whose handler (faulthandler) writes
-// them to `stack_fd`, and sends that text between the bytes 1 and 2.
+// them to `stack_fd`. That ASCII text is sent between the bytes 1 and 2, all with their high bit
+// set, so the receiver can tell it from Python's messages however the writes interleave. What a
+// socket does not take at once goes with the following beats.
 #pragma once
 
 #include <pthread.h>
@@ -31,13 +33,16 @@ class Heartbeat {
 
  private:
   void run();
-  void send_to_all(const char* data, size_t length) const;
-  void send_stacks() const;
+  void dump_stacks();
+  void beat(size_t peer);
 
   Options options_{};
   pthread_t thread_{};
   int stop_fd_ = -1;
   std::atomic<int> silent_{0};
+  char* dump_ = nullptr;  // The latest one, as it is sent.
+  size_t dump_length_ = 0;
+  size_t* sent_ = nullptr;  // How much of it each socket has taken.
 };
 
 }  // namespace roundel

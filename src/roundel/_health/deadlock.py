@@ -1,4 +1,4 @@
-"""Judges a standstill from what each rank reports: a deadlock, or only a stall.
+"""Decides from the ranks' reports whether a stall is a deadlock.
 
 A rank reports when its operations have stopped moving, and withdraws the report when they move.
 """

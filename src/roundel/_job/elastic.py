@@ -26,5 +26,5 @@ def enter(settings: Settings) -> Job:
                 raise
             log.info("Trying again: %s", error)
         else:
-            own.silent = job.watchdog.silent
+            own.silent = job.watchdog.faults.silent
             return job

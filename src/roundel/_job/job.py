@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from roundel._control.plane import ControlPlane, listen
+from roundel._control import channel
+from roundel._control.all_pairs import AllPairs
+from roundel._control.plane import ControlPlane
 from roundel._engine.cuda.connection import Group
 from roundel._engine.cuda.device import RankDevice
 from roundel._engine.cuda.stream import CommunicationStream
@@ -52,16 +54,15 @@ class Job:
         self.attachments: dict[Any, Any] = {}
         """State that upper layers keep for as long as this job lasts."""
         self._numbers = itertools.count()
-        self._control = ControlPlane()
-        try:
-            self.rank_table = self._introduce()
-        except BaseException:
-            self._control.close()
-            raise
+        self.rank_table, self._control = _connect(rendezvous, settings)
         position = self.rank_table.neighbours(self.rank).index(self.rank)
         self.local_rank = position if rendezvous.slot is None else rendezvous.slot
         self.rank_device = RankDevice(self.local_rank)
-        self.watchdog = Watchdog(rendezvous, self.rank_table, self._control, settings)
+        try:
+            self.watchdog = Watchdog(rendezvous, self.rank_table, self._control, settings)
+        except BaseException:
+            self._control.close()
+            raise
         _jobs.add(self)
         try:
             world = self.open_group(range(self.size))
@@ -70,32 +71,6 @@ class Job:
         except BaseException as error:
             self.close(f"failed in init() with {type(error).__name__}")
             raise
-
-    def _introduce(self) -> RankTable:
-        rendezvous, timeout = self.rendezvous, self.settings.start_timeout
-        if rendezvous.store is None or self.size == 1:
-            return RankTable([own_info(rendezvous, self.settings, 0)])
-        workers = {} if rendezvous.worker else {rank: str(rank) for rank in range(self.size)}
-
-        def check(absent: list[int]) -> None:
-            for rank in absent:
-                if (
-                    rendezvous.endings
-                    and rank in workers
-                    and rendezvous.endings.check([workers[rank]])
-                ):
-                    how = rendezvous.endings.get(workers[rank]).decode(errors="replace")
-                    raise PeerLostError(f"init() cannot complete: rank {rank} {how} before it.")
-
-        with listen(rendezvous.address, self.size) as listener:
-            info = own_info(rendezvous, self.settings, listener.getsockname()[1])
-            infos = swap(
-                rendezvous.store, "info", self.rank, range(self.size), info, timeout, check
-            )
-            rank_table = RankTable([RankInfo(*info) for info in infos])
-            workers = {rank: info.worker for rank, info in enumerate(rank_table.infos)}
-            self._control.connect(self.rank, rank_table, listener, timeout, check)
-        return rank_table
 
     def open_group(
         self,
@@ -113,14 +88,15 @@ class Job:
             number = next(self._numbers)
         if self.rank not in ranks:
             return None
+        faults = self.watchdog.faults
 
         def check() -> None:
-            fault = _SHUT_DOWN if self.closed else self.watchdog.fault_for(number, ranks, 0)
+            fault = _SHUT_DOWN if self.closed else faults.fault_for(number, ranks, 0)
             if fault:
                 raise fault.error("The forming of a group" if number else "init()")
 
         def stranded() -> bool:
-            return self.watchdog.fault_for(number, ranks, engine.rounds_done - 1) is not None
+            return faults.fault_for(number, ranks, engine.rounds_done - 1) is not None
 
         def fail(error: ConnectionError) -> None:
             engine.abort(self.watchdog.explain(engine, error))
@@ -129,18 +105,18 @@ class Job:
         forming = FormingGroup(
             number, ranks, [threading.get_ident()] if waiters is None else waiters
         )
-        self.watchdog.adopt(forming)
+        self.watchdog.add_group(forming)
         try:
             host = assemble(self.rendezvous, self.rank_table, self.settings, number, ranks, check)
         except BaseException:
-            self.watchdog.retire(forming)
+            self.watchdog.remove_group(forming)
             raise
         comm_stream = CommunicationStream(
             self.rank_device, Group(ranks, position, self.rank_table, self.settings, stranded, fail)
         )
         executor = Executor(ranks, position, host, comm_stream, self.settings.fusion_threshold)
         engine = Engine(number, ranks, position, executor, self.watchdog)
-        self.watchdog.adopt(engine)
+        self.watchdog.add_group(engine)
         # After this nobody needs the store, which may live in a rank that is about to exit.
         engine.call(Request(Spec("barrier"), FIRST_BARRIER))
         return engine
@@ -153,7 +129,7 @@ class Job:
         # Once the group is gone, a peer's exit looks like a loss.
         engine.executor.comm_stream.drain()
         engine.close(Fault("closed", "its process set has been removed."))
-        self.watchdog.retire(engine)
+        self.watchdog.remove_group(engine)
 
     def overlap_pays(self, engine: Engine) -> bool:
         """Shared memory is copied by the cores that compute, so it gains only from an idle one."""
@@ -161,7 +137,7 @@ class Job:
         return not engine.segment or not self.rank_table.crowded(self.rank, threads)
 
     def _engines(self) -> list[Engine]:
-        return [group for group in self.watchdog.engines.values() if isinstance(group, Engine)]
+        return [group for group in self.watchdog.groups.values() if isinstance(group, Engine)]
 
     def close(self, how: str | None = None) -> None:
         """Leave the job, after the `before_shutdown` calls and the operations that are queued.
@@ -188,6 +164,7 @@ class Job:
             for engine in engines:
                 engine.close(_SHUT_DOWN)
             self.watchdog.stop(how)
+            self._control.close()
         for _, request in queued:
             if request.error:
                 log.warning("%s", request.error)
@@ -197,9 +174,33 @@ class Job:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Destructors would join the threads.
         if not self.closed:
             self.closed = True
-            self._control.close()  # Or peers would not notice the rank's death.
+            self._control.disown()  # Or peers would not notice the rank's death.
             for engine in self._engines():
                 engine.disown(_FORKED)
+
+
+def _connect(rendezvous: Rendezvous, settings: Settings) -> tuple[RankTable, ControlPlane]:
+    """Learn who the other ranks are, and connect the control plane."""
+    rank, ranks, timeout = rendezvous.rank, range(rendezvous.size), settings.start_timeout
+    if rendezvous.store is None or len(ranks) == 1:
+        rank_table = RankTable([own_info(rendezvous, settings, 0)])
+        return rank_table, AllPairs(rank, rank_table, [], settings)
+    workers = {} if rendezvous.worker else {peer: str(peer) for peer in ranks}
+
+    def check(absent: list[int]) -> None:
+        for peer in absent:
+            if (ended := rendezvous.endings) and peer in workers and ended.check([workers[peer]]):
+                how = ended.get(workers[peer]).decode(errors="replace")
+                raise PeerLostError(f"init() cannot complete: rank {peer} {how} before it.")
+
+    with channel.listen(rendezvous.address, len(ranks)) as listener:
+        info = own_info(rendezvous, settings, listener.getsockname()[1])
+        infos = swap(rendezvous.store, "info", rank, ranks, info, timeout, check)
+        rank_table = RankTable([RankInfo(*info) for info in infos])
+        workers = {peer: info.worker for peer, info in enumerate(rank_table.infos)}
+        peers = [peer for peer in ranks if peer != rank]
+        channels = channel.connect(rank, peers, rank_table, listener, timeout, check)
+    return rank_table, AllPairs(rank, rank_table, channels, settings)
 
 
 def _after_fork() -> None:

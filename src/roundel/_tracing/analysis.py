@@ -40,8 +40,8 @@ def _events(path: Path) -> Iterator[Event]:
     with path.open("rb") as file:
         lines = iter(lambda: file.readline(MAX_LINE_BYTES), b"")
         try:
-            forming, header = next(lines), json.loads(next(lines).strip().rstrip(b","))
-            version = header["args"]["format"] if forming.strip().endswith(b"[") else None
+            bracket, header = next(lines), json.loads(next(lines).strip().rstrip(b","))
+            version = header["args"]["format"] if bracket.strip().endswith(b"[") else None
         except (StopIteration, ValueError, LookupError, TypeError, RecursionError):
             version = None
         if not isinstance(version, int):

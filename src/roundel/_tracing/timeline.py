@@ -1,17 +1,20 @@
-"""One trace for all ranks: each sends its events over the control connection, and rank 0 writes."""
+"""One trace for all ranks: each sends its events over the control plane, and rank 0 writes."""
 
+import errno
 import math
 import threading
 import time
 from collections.abc import Callable, Collection
 
-from roundel._control.plane import ControlPlane, Message
+from roundel._control import plane
+from roundel._control.plane import ControlPlane, Received
 from roundel._log import log
+from roundel._rendezvous.ranks import RankTable
 from roundel._tracing.tracefile import Event, TraceFile
 from roundel._tracing.tracer import Tracer
 
-_LAST_WORDS = 2.0  # How long rank 0 waits for the others' last events.
-_LAST_ROUND = 0.5  # How long another rank waits for its own.
+_LAST_EVENTS_WAIT = 2.0  # For rank 0 to get the others' last events.
+_LAST_ROUND_WAIT = 0.5  # For another rank to finish the round that rank 0 stopped after.
 _EVENTS_PER_MESSAGE = 200
 
 
@@ -22,21 +25,21 @@ def _wait(condition: Callable[[], bool], seconds: float) -> None:
 
 
 class Timeline:
-    """`hear` and `flush` run on the watchdog's thread. `near`: rank 0 has the same clock."""
+    """The watchdog's thread calls `handle` and `flush`. Any thread may `start` and `stop`."""
 
     def __init__(
         self,
         rank: int,
+        rank_table: RankTable,
         control: ControlPlane,
         tracer: Tracer,
-        near: bool,
         gone: Callable[[], Collection[int]],
         rounds_done: Callable[[], dict[int, int]],
     ) -> None:
-        self._rank = rank
+        self._rank, self._size = rank, len(rank_table.infos)
+        self._shares_clock = 0 in rank_table.neighbours(rank)
         self._control = control
         self._tracer = tracer
-        self._near = near
         self._gone = gone
         self._rounds_done = rounds_done
         self._file: TraceFile | None = None
@@ -48,9 +51,13 @@ class Timeline:
         """Rank 0's call opens the file and starts every rank; another's starts itself early."""
         if self._rank == 0:
             self.stop()
-            with self._lock:
+            try:
                 self._file = TraceFile(path, resume=resume)
-            self._control.send({"timeline": "start", "mark_cycles": mark_cycles})
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+                return self._give_up(path, error)
+            self._control.broadcast({"kind": "start trace", "mark_cycles": mark_cycles})
         self._tracer.record(True, mark_cycles)
         self._ask_the_time()
 
@@ -60,14 +67,12 @@ class Timeline:
         self.flush()
         if not self._file:
             return
-        self._finished = set()
-        self._control.send({"timeline": "stop", "after": list(self._tracer.last_rounds.items())})
-        peers = self._control.sockets.keys()
-        _wait(lambda: not peers - self._finished - set(self._gone()), _LAST_WORDS)
-        with self._lock:
-            if self._file:
-                self._file.close()
-            self._file = None
+        self._finished = {0}
+        self._control.broadcast(
+            {"kind": "stop trace", "after": [*self._tracer.last_rounds.items()]}
+        )
+        _wait(lambda: len(self._finished.union(self._gone())) == self._size, _LAST_EVENTS_WAIT)
+        self._write([], 0.0, last=True)
 
     def flush(self) -> None:
         with self._lock:
@@ -76,45 +81,49 @@ class Timeline:
                 return self._write(events, 0.0)
             for at in range(0, len(events), _EVENTS_PER_MESSAGE):
                 part = events[at : at + _EVENTS_PER_MESSAGE]
-                self._control.send(
-                    {"timeline": "events", "events": part, "shift": self._shift}, [0]
-                )
+                self._control.send(0, {"kind": "trace", "events": part, "shift": self._shift})
         if self._tracer.recording:
             self._ask_the_time()
 
     def _ask_the_time(self) -> None:
-        if not self._near:
-            self._control.send({"timeline": "time?", "asked": time.time()}, [0])
+        if not self._shares_clock:
+            self._control.send(0, {"kind": "time?", "asked": time.time()})
 
-    def _write(self, events: list[Event], shift: float) -> None:
+    def _write(self, events: list[Event], shift: float, *, last: bool = False) -> None:
         with self._lock:
-            try:
-                if self._file:
-                    self._file.append(events, shift)
-            except OSError as error:  # A full disk must not end the training.
-                log.warning("The timeline stops here: %s", error)
-                self._file = None
-                self._tracer.record(False)
-                self._control.send({"timeline": "stop"})
+            if file := self._file:
+                try:
+                    file.append(events, shift)
+                    if last:
+                        self._file = None
+                        file.close()
+                except OSError as error:
+                    self._give_up(file.path, error)
 
-    def hear(self, peer: int, message: Message) -> None:
-        match message["timeline"]:
-            case "start":
-                self._tracer.record(True, message["mark_cycles"])
+    def _give_up(self, path: str, error: OSError) -> None:
+        """A full disk ends the timeline, and not the training."""
+        log.warning("The timeline %s stops here: %s.", path, error.strerror)
+        self._file = None
+        self._tracer.record(False)
+        self._control.broadcast({"kind": "stop trace", "after": []})
+
+    def handle(self, event: plane.Event) -> None:
+        match event:
+            case Received(_, {"kind": "start trace", "mark_cycles": mark_cycles}):
+                self._tracer.record(True, mark_cycles)
                 self._ask_the_time()
-            case "stop":  # This rank may still be in the round that rank 0 ended on.
-                last = dict(message.get("after", ())) if self._tracer.recording else {}
-                done = self._rounds_done
-                _wait(lambda: all(n > last.get(g, -1) for g, n in done().items()), _LAST_ROUND)
+            case Received(_, {"kind": "stop trace", "after": rounds}):
+                last, done = dict(rounds if self._tracer.recording else ()), self._rounds_done
+                _wait(lambda: all(n > last.get(g, -1) for g, n in done().items()), _LAST_ROUND_WAIT)
                 self.stop()
-                self._control.send({"timeline": "finished"}, [0])
-            case "finished":
-                self._finished.add(peer)
-            case "events":
-                self._write(message["events"], message["shift"])
-            case "time?":
-                self._control.send(message | {"timeline": "time", "now": time.time()}, [peer])
-            case "time":  # The quickest round trip bounds the error most tightly.
-                if (trip := time.time() - message["asked"]) < self._best_trip:
-                    self._best_trip = trip
-                    self._shift = message["now"] - (message["asked"] + trip / 2)
+                self._control.send(0, {"kind": "trace stopped"})
+            case Received(rank, {"kind": "trace stopped"}):
+                self._finished.add(rank)
+            case Received(_, {"kind": "trace", "events": events, "shift": shift}):
+                self._write(events, shift)
+            case Received(rank, {"kind": "time?", "asked": asked}):
+                self._control.send(rank, {"kind": "time", "asked": asked, "now": time.time()})
+            case Received(_, {"kind": "time", "asked": asked, "now": now}):
+                # The quickest round trip bounds the error most tightly.
+                if (trip := time.time() - asked) < self._best_trip:
+                    self._best_trip, self._shift = trip, now - (asked + trip / 2)
