@@ -1,7 +1,9 @@
 """The timeline, the profiler's ranges and `roundel report`."""
 
 import json
+import logging.handlers
 import os
+import resource
 import signal
 import time
 from unittest import mock
@@ -107,6 +109,32 @@ def test_the_trace_is_whole_after_every_rank_is_killed(fresh_ranks, tmp_path):
     assert {e["pid"] for e in json.loads(path.read_text()) if e["name"] == "ALLREDUCE"} == {0, 1}
     path.write_bytes(path.read_bytes()[:-20])  # Even a torn last write leaves a report.
     assert main(["report", str(path)]) == 0
+
+
+@pytest.mark.parametrize("room", [0, 2, 20, 400, 3001])
+def test_a_full_disk_gets_one_warning_and_leaves_valid_json(ranks, tmp_path, room):
+    path = tmp_path / "trace.json"
+
+    def work():
+        warnings = logging.handlers.BufferingHandler(100)
+        logging.getLogger("roundel").addHandler(warnings)
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))  # It cuts a write short too.
+        roundel.start_timeline(path)
+        totals = [roundel.allreduce(torch.ones(1), op="sum").item() for _ in range(20)]
+        roundel.stop_timeline()
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        logging.getLogger("roundel").removeHandler(warnings)
+        assert totals == [2] * 20
+        return [record.getMessage() for record in warnings.buffer]
+
+    assert ranks(2).run(work) == [[f"The timeline {path} stops here: File too large."], []]
+    assert path.exists() == (room >= len("[\n]\n"))
+    assert not path.exists() or bool(json.loads(path.read_text())) == (room >= 400)
+
+
+def test_a_job_starts_although_the_timeline_has_no_room(ranks):
+    assert ranks(2, timeline="/dev/full").run(roundel.size) == [2, 2]
 
 
 @pytest.mark.parametrize(

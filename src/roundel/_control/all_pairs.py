@@ -15,6 +15,7 @@ from roundel import _exits
 from roundel._control import heartbeat
 from roundel._control.channel import Channel
 from roundel._control.plane import Disconnected, Event, Message, Received, Silent
+from roundel._rendezvous.polling import attempts
 from roundel._rendezvous.ranks import RankTable
 from roundel._settings import Settings
 
@@ -118,13 +119,13 @@ class AllPairs:
             self._wake_writer.send(b"\0")
 
     def close(self) -> None:
-        deadline = time.monotonic() + _DELIVERY_WAIT
-        while any(self._channels[p].unsent for p in self._heard) and time.monotonic() < deadline:
-            list(self.events(0.002))
+        for _ in attempts(_DELIVERY_WAIT):
             self._write(b"", self._channels)
+            list(self.events(0))  # Unread data would turn the close into a reset.
+            if all(self._channels[peer].is_flushed() for peer in self._heard):
+                break
         if self._heartbeat:
             self._heartbeat.stop()
-        list(self.events(0))  # Unread data would turn the close into a reset.
         self.disown()
 
     def disown(self) -> None:

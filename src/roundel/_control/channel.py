@@ -6,6 +6,7 @@ heartbeat is a zero, and a stack dump has its high bits set (csrc/heartbeat.h).
 """
 
 import contextlib
+import fcntl
 import json
 import resource
 import socket
@@ -15,9 +16,11 @@ from collections.abc import Callable, Iterator
 
 from roundel._control.plane import GilHeld, Received
 from roundel._errors import StartupError, name_ranks
+from roundel._rendezvous import addresses
 from roundel._rendezvous.ranks import RankTable
 
 _HELLO = struct.Struct("<32sI")  # The job's token, and the caller's rank.
+_SIOCOUTQNSD = 0x894B  # Asks Linux how many bytes of a socket it has yet to send.
 _LOW, _HIGH = bytes(range(128)), bytes(range(128, 256))
 _CLEAR_HIGH_BIT = bytes.maketrans(_HIGH, _LOW)
 
@@ -40,6 +43,10 @@ class Channel:
         except OSError:  # The peer is gone, and the next read will show it.
             self.unsent.clear()
 
+    def is_flushed(self) -> bool:
+        """Whether all has been sent. The kernel drops the rest if the peer writes after a close."""
+        return not self.unsent and not any(fcntl.ioctl(self.socket, _SIOCOUTQNSD, bytes(4)))
+
     def decode(self, data: bytes) -> Iterator[Received | GilHeld]:
         *dumps, self._dump = (self._dump + data.translate(_CLEAR_HIGH_BIT, _LOW)).split(b"\2")
         *lines, self._line = (self._line + data.translate(None, b"\0" + _HIGH)).split(b"\n")
@@ -55,9 +62,8 @@ def listen(address: str, size: int) -> socket.socket:
     if 0 <= soft < 8 * size:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(8 * size + soft, hard), hard))
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        return socket.create_server((address, 0), family=family, backlog=size + 16)
+        return addresses.listen(address)
     except OSError as error:
         raise StartupError(f"Cannot listen on {address}: {error}") from None
 

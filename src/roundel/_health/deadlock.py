@@ -3,6 +3,7 @@
 A rank reports when its operations have stopped moving, and withdraws the report when they move.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from typing import TypedDict
 
@@ -60,8 +61,13 @@ def find_deadlock(reports: Mapping[int, Report], size: int, gone: Collection[int
         if not all(absentees(reports, number, views[0], key) for key in keys):
             return None
     waits = by_rank({rank: "; ".join(reports[rank]["waits"]) for rank in living})
+    advice = "call join() after the loop."
+    if re.search(r'"optimizer \d', waits):
+        advice += (
+            "\nIf a rank waits in a backward() that is not part of training, as in an evaluation, "
+            "put it inside `with optimizer.no_sync():`."
+        )
     return (
         f"every rank waits, and no operation has all the ranks that it needs.\n{waits}\n"
-        "Make the same calls on every rank. If ranks have different numbers of batches, "
-        "call join() after the loop."
+        f"Make the same calls on every rank. If ranks have different numbers of batches, {advice}"
     )

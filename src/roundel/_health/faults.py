@@ -11,6 +11,7 @@ from roundel import _exits
 from roundel._control.plane import ControlPlane, Disconnected, Event, Received, Silent
 from roundel._engine.fault import Fault, peers_left, peers_lost
 from roundel._errors import name_ranks
+from roundel._rendezvous.polling import attempts
 from roundel._rendezvous.ranks import RankTable
 from roundel._rendezvous.rendezvous import Rendezvous
 
@@ -97,8 +98,7 @@ class Faults:
     def _look_up_exit(self, rank: int) -> None:
         """Learn how `rank` ended. This has its own thread, since the store may be cut off too."""
         info, how = self._rank_table.infos[rank], None
-        deadline = time.monotonic() + (_EXIT_STATUS_WAIT if self._endings else _GRACE)
-        while not how and not self._leaving and time.monotonic() < deadline:
+        for _ in attempts(_EXIT_STATUS_WAIT if self._endings else _GRACE, longest_pause=POLL):
             if rank in self._rank_table.neighbours(self._rank):
                 how = _exits.local_ending(info.pid)
             try:
@@ -106,9 +106,10 @@ class Faults:
                     how = endings.get(info.worker).decode(errors="replace")
             except dist.DistError:  # The launcher is gone as well.
                 self._endings = None
-            time.sleep(0 if how else POLL)
-        if how:
-            self.departures[rank].fault = self._lost(rank, how)
+            if how:
+                self.departures[rank].fault = self._lost(rank, how)
+            if how or self._leaving:
+                return
 
     def unsettled(self) -> bool:
         """Whether a rank went so lately that `fault_for` may change with no further event."""

@@ -1,8 +1,8 @@
 """The thread that reads the control plane, and aborts the groups that can go no further."""
 
 import threading
-import time
 
+from roundel._control.mailbox import Mailbox
 from roundel._control.plane import ControlPlane
 from roundel._engine.engine import Engine
 from roundel._engine.fault import Fault
@@ -10,6 +10,7 @@ from roundel._health.faults import POLL, Faults
 from roundel._health.forming import Watched
 from roundel._health.stalls import Stalls
 from roundel._log import log
+from roundel._rendezvous.polling import attempts
 from roundel._rendezvous.ranks import RankTable
 from roundel._rendezvous.rendezvous import Rendezvous
 from roundel._settings import Settings
@@ -22,7 +23,7 @@ _CAUSE_WAIT = 1.5  # For the control plane to say why a data connection broke.
 
 
 class Watchdog:
-    """Hands each event to `faults`, the stall reports and the `timeline`, which take their own."""
+    """Each of its parts is shown every event, and handles the kinds that are its own."""
 
     def __init__(
         self,
@@ -38,6 +39,7 @@ class Watchdog:
         self._changing = threading.Lock()
         self.faults = Faults(rendezvous, rank_table, control, settings.peer_timeout)
         self._stalls = Stalls(rank, rendezvous.size, control, settings, self.submitters)
+        self.mailbox = Mailbox(control, lambda: self.faults.departures)
         self.tracer = Tracer(rank, settings)
         self.timeline = Timeline(
             rank, rank_table, control, self.tracer, lambda: self.faults.departures, self._rounds
@@ -62,7 +64,7 @@ class Watchdog:
         reviewed_at = 0.0
         while not self._stopping:
             for event in self._control.events(POLL if self.faults.unsettled() else _TICK):
-                for part in (self.faults, self._stalls, self.timeline):
+                for part in (self.faults, self._stalls, self.mailbox, self.timeline):
                     part.handle(event)
             if self._control.now - reviewed_at >= _TICK * 0.8:
                 reviewed_at = self._control.now
@@ -78,16 +80,15 @@ class Watchdog:
 
     def explain(self, engine: Engine, error: BaseException) -> Fault:
         """Find out why a round raised `error`, and see that the other ranks learn it too."""
-        deadline = time.monotonic() + _CAUSE_WAIT
-        while isinstance(error, ConnectionError) and time.monotonic() < deadline:
-            if fault := engine.fault or self.faults.fault_for(engine.number, engine.ranks, 2**63):
-                return fault
-            time.sleep(POLL)
         who = self.faults.name([self._rank])
+        fault = Fault("broken", f"{who} raised {error!r} in the middle of an operation.")
         if isinstance(error, ConnectionError):
+            for _ in attempts(_CAUSE_WAIT, longest_pause=POLL):
+                if cause := engine.fault or self.faults.fault_for(
+                    engine.number, engine.ranks, 2**63
+                ):
+                    return cause
             fault = Fault("lost", f"{who} lost a connection: {error}")
-        else:
-            fault = Fault("broken", f"{who} raised {error!r} in the middle of an operation.")
         self.faults.declare(engine.number, fault)
         return fault
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from roundel._control import plane
 from roundel._control.plane import ControlPlane, Received
 from roundel._log import log
+from roundel._rendezvous.polling import attempts
 from roundel._rendezvous.ranks import RankTable
 from roundel._tracing.tracefile import Event, TraceFile
 from roundel._tracing.tracer import Tracer
@@ -16,12 +17,6 @@ from roundel._tracing.tracer import Tracer
 _LAST_EVENTS_WAIT = 2.0  # For rank 0 to get the others' last events.
 _LAST_ROUND_WAIT = 0.5  # For another rank to finish the round that rank 0 stopped after.
 _EVENTS_PER_MESSAGE = 200
-
-
-def _wait(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.002)
 
 
 class Timeline:
@@ -71,7 +66,9 @@ class Timeline:
         self._control.broadcast(
             {"kind": "stop trace", "after": [*self._tracer.last_rounds.items()]}
         )
-        _wait(lambda: len(self._finished.union(self._gone())) == self._size, _LAST_EVENTS_WAIT)
+        for _ in attempts(_LAST_EVENTS_WAIT):
+            if len(self._finished.union(self._gone())) == self._size:
+                break
         self._write([], 0.0, last=True)
 
     def flush(self) -> None:
@@ -112,9 +109,11 @@ class Timeline:
             case Received(_, {"kind": "start trace", "mark_cycles": mark_cycles}):
                 self._tracer.record(True, mark_cycles)
                 self._ask_the_time()
-            case Received(_, {"kind": "stop trace", "after": rounds}):
-                last, done = dict(rounds if self._tracer.recording else ()), self._rounds_done
-                _wait(lambda: all(n > last.get(g, -1) for g, n in done().items()), _LAST_ROUND_WAIT)
+            case Received(0, {"kind": "stop trace", "after": rounds}):
+                last = dict(rounds if self._tracer.recording else ())
+                for _ in attempts(_LAST_ROUND_WAIT):
+                    if all(n > last.get(group, -1) for group, n in self._rounds_done().items()):
+                        break
                 self.stop()
                 self._control.send(0, {"kind": "trace stopped"})
             case Received(rank, {"kind": "trace stopped"}):
