@@ -91,11 +91,10 @@ Status allreduce(Segment& segment, const Reduction& reduction, const Spans& sour
 }
 
 Status reducescatter(Segment& segment, const Reduction& reduction, const Spans& source, uint64_t start,
-                     const uint64_t* counts, char* target) {
+                     const uint64_t* counts, const Spans& target) {
   const int rank = segment.rank;
   const size_t section = section_bytes(segment);
   const uint64_t piece = section / source.width, most = largest(counts, segment.size);
-  const Span whole{target, counts[rank]};
   for (uint64_t done = 0; done < most; done += piece) {
     uint64_t at = start + done, own = 0;
     for (int peer = 0; peer < segment.size; at += counts[peer++]) {
@@ -103,23 +102,23 @@ Status reducescatter(Segment& segment, const Reduction& reduction, const Spans& 
       else source.read(at, clip(counts[peer], done, piece), segment.outbox() + peer * section);
     }
     if (Status status = segment.meet(); status != Status::Ok) return status;
-    reduce_inboxes(segment, reduction, source, own, clip(counts[rank], done, piece), rank * section,
-                 {&whole, 1, size_of(reduction.out)}, done);
+    reduce_inboxes(segment, reduction, source, own, clip(counts[rank], done, piece), rank * section, target,
+                   done);
   }
   return Status::Ok;
 }
 
-Status allgather(Segment& segment, const char* source, const uint64_t* counts, const Spans& target,
-                 uint64_t start) {
+Status allgather(Segment& segment, const Spans* source, const uint64_t* counts, const Spans& target,
+                 uint64_t start, const Signature* signature) {
   const int rank = segment.rank;
   const uint64_t piece = segment.slot_bytes / target.width, most = largest(counts, segment.size);
   uint64_t own = start;
   for (int peer = 0; peer < rank; ++peer) own += counts[peer];
-  for (uint64_t done = 0; done < most; done += piece) {
+  for (uint64_t done = 0; done < most || signature; done += piece, signature = nullptr) {
     uint64_t count = clip(counts[rank], done, piece);
-    if (!source) target.read(own + done, count, segment.outbox());
-    else if (count) memcpy(segment.outbox(), source + done * target.width, count * target.width);
-    if (Status status = segment.meet(); status != Status::Ok) return status;
+    if (source) source->read(done, count, segment.outbox());
+    else target.read(own + done, count, segment.outbox());
+    if (Status status = segment.meet(signature); status != Status::Ok) return status;
     uint64_t at = start + done;
     for (int peer = 0; peer < segment.size; at += counts[peer++]) {
       if (source || peer != rank) target.write(at, clip(counts[peer], done, piece), segment.inbox(peer));

@@ -15,7 +15,7 @@ namespace roundel {
 namespace {
 
 // Raise it with any change to a call or a packed layout; native.py refuses another number.
-constexpr int kInterface = 2;
+constexpr int kInterface = 3;
 
 // Reads positional arguments in turn. After a bad one, `ok` is false and an exception is set.
 class Arguments {
@@ -163,18 +163,50 @@ PyObject* segment_agree(PyObject* self, PyObject* const* args, Py_ssize_t given)
   return run(segment, [&] { return segment.meet(&signature); });
 }
 
-PyObject* segment_agree_and_allreduce(PyObject* self, PyObject* const* args, Py_ssize_t given) {
+// A whole collective, as `native.call` packs it. The running count of each tensor's elements
+// follows. Where nothing is reduced, the elements are bytes.
+struct Call {
+  enum class Kind : int32_t { Allreduce, Broadcast, Allgather, Count } kind;
+  int32_t root;
+  Reduction reduction;
+};
+
+Status perform(Segment& segment, const Call& call, const Spans& source, const Spans& target,
+               Signature signature) {
+  if (call.kind == Call::Kind::Allreduce) return allreduce(segment, call.reduction, source, target, &signature);
+  const bool gathers = call.kind == Call::Kind::Allgather;
+  uint64_t counts[kMaxRanks];
+  for (int peer = 0; peer < segment.size; ++peer) counts[peer] = gathers || peer == call.root ? source.total() : 0;
+  signature.digest += source.total();  // An allgather's digest leaves out the number of rows.
+  return allgather(segment, gathers ? &source : nullptr, counts, target, 0, &signature);
+}
+
+PyObject* segment_agree_and_run(PyObject* self, PyObject* const* args, Py_ssize_t given) {
   Segment& segment = segment_of(self);
-  Arguments a(args, given, 6);
+  const size_t length = given < 5 ? 1 : (given - 3) / 2;
+  Arguments a(args, given, 3 + 2 * length);
   Signature signature{a.number(), a.number()};
-  Reduction reduction = a.reduction();
-  uint64_t count = a.number();
-  Span source{a.address(), count}, target{a.address(), count};
-  if (!a.require(!count || (source.data && target.data), "the tensor has no memory")) return nullptr;
-  return run(segment, [&] {
-    return allreduce(segment, reduction, {&source, 1, size_of(reduction.in)},
-                     {&target, 1, size_of(reduction.out)}, &signature);
+  const char* packed = a.exactly<char>(sizeof(Call) + length * sizeof(uint64_t));
+  if (!a.ok) return nullptr;
+  const Call& call = *reinterpret_cast<const Call*>(packed);
+  const uint64_t* ends = reinterpret_cast<const uint64_t*>(packed + sizeof call);
+  a.require(uint32_t(call.kind) < uint32_t(Call::Kind::Count) && is_valid(call.reduction), "not a valid call");
+  a.require(call.kind != Call::Kind::Allgather || length == 1, "an allgather takes one tensor");
+
+  Span* spans = PyMem_New(Span, 2 * length);  // The sources, then the targets.
+  if (!spans) return PyErr_NoMemory();
+  for (size_t i = 0; i < 2 * length; ++i) {
+    const size_t tensor = i % length;
+    spans[i] = {a.address(), ends[tensor]};
+    a.require(spans[i].data || ends[tensor] == (tensor ? ends[tensor - 1] : 0), "a tensor has no memory");
+  }
+  if (call.kind == Call::Kind::Allgather) spans[length].end *= segment.size;
+  PyObject* agreed = !a.ok ? nullptr : run(segment, [&] {
+    return perform(segment, call, {spans, length, size_of(call.reduction.in)},
+                   {spans + length, length, size_of(call.reduction.out)}, signature);
   });
+  PyMem_Free(spans);
+  return agreed;
 }
 
 PyObject* segment_allreduce(PyObject* self, PyObject* const* args, Py_ssize_t given) {
@@ -195,21 +227,22 @@ PyObject* segment_reducescatter(PyObject* self, PyObject* const* args, Py_ssize_
   Spans source = a.spans(size_of(reduction.in));
   uint64_t start = a.number();
   const uint64_t* counts = a.counts(segment.size, source, start);
-  char* target = a.address();
-  if (!a.ok) return nullptr;
+  Spans target = a.spans(size_of(reduction.out));
+  if (!a.require(a.ok && counts[segment.rank] <= target.total(), "the target is too short")) return nullptr;
   return run(segment, [&] { return reducescatter(segment, reduction, source, start, counts, target); });
 }
 
 PyObject* segment_allgather(PyObject* self, PyObject* const* args, Py_ssize_t given) {
   Segment& segment = segment_of(self);
   Arguments a(args, given, 5);
-  const char* source = a.address();
   uint64_t width = a.number();
-  Spans target = a.spans(width);
+  Spans source = a.spans(width), target = a.spans(width);
   uint64_t start = a.number();
   const uint64_t* counts = a.counts(segment.size, target, start);
+  a.require(a.ok && (!source.length || counts[segment.rank] <= source.total()), "the source is too short");
   if (!a.require(width >= 1 && width <= 16, "not a valid element size")) return nullptr;
-  return run(segment, [&] { return allgather(segment, source, counts, target, start); });
+  const Spans* own = source.length ? &source : nullptr;
+  return run(segment, [&] { return allgather(segment, own, counts, target, start, nullptr); });
 }
 
 PyObject* segment_alltoall(PyObject* self, PyObject* const* args, Py_ssize_t given) {
@@ -359,7 +392,7 @@ PyObject* module_use_isa(PyObject*, PyObject* name) {
 
 PyMethodDef segment_methods[] = {
     FAST("agree", segment_agree),
-    FAST("agree_and_allreduce", segment_agree_and_allreduce),
+    FAST("agree_and_run", segment_agree_and_run),
     FAST("allreduce", segment_allreduce),
     FAST("reducescatter", segment_reducescatter),
     FAST("allgather", segment_allgather),

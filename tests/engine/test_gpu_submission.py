@@ -22,6 +22,10 @@ def test_the_last_rank_to_submit_plays_the_round_itself(ranks, tmp_path):
         def admit(comm_stream, request):
             request.fence = mock.Mock()
 
+        def submit(request, submit=engine.submit, **options):
+            request.on_gpu, request.direct = True, None
+            submit(request, **options)
+
         def until(condition):
             while not condition():
                 time.sleep(0.001)
@@ -30,7 +34,8 @@ def test_the_last_rank_to_submit_plays_the_round_itself(ranks, tmp_path):
             if roundel.rank() == 1:
                 until((tmp_path / "submitted").exists)
                 until(engine.segment.awaited)
-            handle = roundel.allreduce_async(torch.tensor(1 + roundel.rank()), op="sum")
+            with mock.patch.object(engine, "submit", submit):
+                handle = roundel.allreduce_async(torch.tensor(1 + roundel.rank()), op="sum")
             (tmp_path / "submitted").touch()
             until(handle.done)
         return handle.wait().item(), threads

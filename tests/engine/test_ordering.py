@@ -62,7 +62,7 @@ def test_random_operations_in_random_orders_from_several_threads(anywhere, seed)
         threads = [threading.Thread(target=run, args=[operations[i::3]]) for i in range(3)]
         for thread in threads:
             thread.start()
-        for i in range(10):  # Blocking calls in between, which take the shortcut when they can.
+        for i in range(10):  # Blocking calls in between, which skip the queue when they can.
             assert roundel.allreduce(torch.tensor(i + rank), op="max") == i + size - 1
         for thread in threads:
             thread.join()

@@ -185,12 +185,12 @@ def test_capture_is_refused_and_visitors_get_their_results(fresh):
         # One GPU has no second to visit from, but to() can be made to copy as though it had.
         stored = tensor.view(64, 64).T
         request = Request(Spec("allreduce"), None, [stored], [stored])
-        request.bundle = PaddedList([stored])
+        request.layout = PaddedList([stored]).layout
         with mock.patch.object(torch.Tensor, "to", lambda self, device: self.clone()):
             fence = Fence(request, tensor.device, visiting=True)
         (copy,) = request.inputs
         assert copy is request.outputs[0] and copy.data_ptr() != tensor.data_ptr()
-        assert copy.is_contiguous() and not request.bundle
+        assert copy.stride() == stored.stride()
         request.outputs[0].fill_(5)
         fence.done = torch.cuda.current_stream().record_event()
         fence.follow(request)

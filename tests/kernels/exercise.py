@@ -32,6 +32,11 @@ def reduction(code, op, divisor=1, out=None):
     return struct.pack("iiiidd", code, code if out is None else out, op, divisor, 1, 1)
 
 
+def call(kind, arrays, how=None, root=0):
+    ends = np.cumsum([len(array) for array in arrays])
+    return struct.pack("ii", kind, root) + (how or reduction(1, 0)) + words(ends)
+
+
 def one_rank(segment, rank, size, seed):
     choice = random.Random(seed)
     for _ in range(40):
@@ -50,18 +55,25 @@ def one_rank(segment, rank, size, seed):
 
         whole = values[rank].copy()
         at = whole.ctypes.data
-        assert segment.agree_and_allreduce(1, rank, reduction(code, op), len(whole), at, at) == (
-            size == 1
-        )
-        assert segment.agree_and_allreduce(1, 2, reduction(code, op), len(whole), at, at)
+        summing = call(0, [whole], reduction(code, op))
+        assert segment.agree_and_run(1, rank, summing, at, at) == (size == 1)
+        assert segment.agree_and_run(1, 2, summing, at, at)
         assert np.array_equal(whole, expected)
 
+        copies = [part.copy() for part in source]
+        sending = call(1, [part.view("u1") for part in copies], root=size - 1)
+        assert segment.agree_and_run(1, 2, sending, *[part.ctypes.data for part in copies] * 2)
+        assert np.array_equal(np.concatenate(copies), values[-1])
+
+        own, everyone = values[rank].copy(), np.empty_like(values)
+        gathering = call(2, [own.view("u1")])
+        assert segment.agree_and_run(1, 2, gathering, own.ctypes.data, everyone.ctypes.data)
+        assert np.array_equal(everyone, values)
+
         share = np.empty(counts[rank], dtype)
-        segment.reducescatter(
-            reduction(code, op), spans(source), 0, words(counts), share.ctypes.data
-        )
+        segment.reducescatter(reduction(code, op), spans(source), 0, words(counts), spans([share]))
         target = [np.zeros_like(part) for part in source]
-        segment.allgather(share.ctypes.data, dtype.itemsize, spans(target), 0, words(counts))
+        segment.allgather(dtype.itemsize, spans([share]), spans(target), 0, words(counts))
         assert np.array_equal(np.concatenate(target), expected)
 
         sent, received = values[rank].copy(), np.empty((size, counts[rank]), dtype)
@@ -98,18 +110,21 @@ def casts_and_averages(core):
 
 def refusals(core, segment):
     one = np.ones(1)
-    for call in [
+    for attempt in [
         lambda: core.reduce(reduction(99, 0), words([1]), b"", 0, 0),
         lambda: core.first_non_finite(99, spans([one])),
         lambda: core.reduce(b"", b"", b"", 0, 0),
         lambda: segment.allreduce(reduction(12, 0), spans([one]), spans([one, one])),
-        lambda: segment.allgather(0, 8, spans([one]), 1, words([1] * 5)),
+        lambda: segment.allgather(8, b"", spans([one]), 1, words([1] * 5)),
+        lambda: segment.agree_and_run(1, 2, call(3, [one]), 8, 8),
+        lambda: segment.agree_and_run(1, 2, call(0, [one]), 0, 0),
+        lambda: segment.agree_and_run(1, 2, call(0, [one, one]), 8, 8),
         lambda: segment.swap(b"x" * 2**20),
         lambda: segment.agree(1),
         lambda: (segment.abort(), segment.agree(1, 2)),
     ]:
         try:
-            call()
+            attempt()
         except (ValueError, ConnectionError):
             continue
         raise AssertionError("a bad call was accepted")

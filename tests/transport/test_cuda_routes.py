@@ -46,7 +46,7 @@ def test_every_dtype_and_op(machine):
         def work(rank, route, inputs=inputs, how=how, expected=expected, shares=shares):
             assert_same(torch.cat(allreduce(route, inputs[rank].split(200), how)), expected)
             share = torch.empty_like(shares[rank])
-            route.reducescatter(inputs[rank], list(map(len, shares)), share, how)
+            route.reducescatter([inputs[rank]], [list(map(len, shares))], [share], how)
             assert_same(share, shares[rank])
 
         machine.run(work)
@@ -109,7 +109,9 @@ def test_moving_verbs_with_random_counts(machine, seed):
         assert torch.equal(result, expected)
 
         expected = torch.cat(sent)
-        route.allgather(sent[rank], list(map(len, sent)), result := torch.empty_like(expected))
+        route.allgather(
+            [sent[rank]], [list(map(len, sent))], [result := torch.empty_like(expected)]
+        )
         assert torch.equal(result, expected)
 
         for tensors in (mixed, mixed[:1]):
@@ -119,7 +121,7 @@ def test_moving_verbs_with_random_counts(machine, seed):
 
         base = torch.arange(sum(counts[0]))
         result = base.new_empty(counts[0][rank])
-        route.reducescatter(base << rank, counts[0], result, Reduction())
+        route.reducescatter([base << rank], counts[:1], [result], Reduction())
         assert torch.equal(result, base.split(counts[0])[rank] * (2**size - 1))
 
     machine.run(work)

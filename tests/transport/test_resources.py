@@ -14,7 +14,6 @@ import torch
 
 import roundel
 from roundel import _memfd
-from roundel._collectives import shortcut
 from roundel._kernels import native
 from roundel._settings import Settings
 
@@ -134,7 +133,7 @@ def test_a_hundred_thousand_operations_leak_nothing(ranks):
                 roundel.allreduce_async(x, name=f"never waited for {tag}{i}")
                 roundel.allgather(x)
                 roundel.broadcast_(x, i % 2)
-            shortcut._known.clear()  # It holds up to 1,024 calls, and is emptied when full.
+            roundel.global_process_set._engine.repeated.clear()  # It holds up to 1,024 calls.
             gc.collect()
             return len(gc.get_objects()), process.memory_info().rss, process.num_fds()
 

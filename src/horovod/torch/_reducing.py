@@ -4,7 +4,6 @@ Only the blocking forms that return new tensors are differentiable.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from torch import Tensor
 
@@ -13,15 +12,7 @@ from horovod.common.basics import Average
 from horovod.torch import _gradients
 from horovod.torch._handles import register
 from roundel import Compression, ProcessSet, _adapter, global_process_set
-from roundel._adapter import (
-    Compressor,
-    Op,
-    run_many,
-    run_one,
-    start_allreduce,
-    start_many,
-    start_one,
-)
+from roundel._adapter import Compressor, Op, Verb, start_allreduce
 
 __all__ = [
     "allreduce",
@@ -39,12 +30,13 @@ __all__ = [
     "sparse_allreduce_async",
 ]
 
-
-def _options(
-    op: Op, name: str | None, prescale: float, postscale: float, process_set: ProcessSet
-) -> dict[str, Any]:
-    scales = {"prescale": prescale, "postscale": postscale}
-    return {"op": op, "name": name or None, "process_set": process_set, **scales}
+_OPTIONS = ("op", "name", "prescale", "postscale")
+_allreduce = Verb(_gradients.allreduce, (*_OPTIONS, "compression"))
+_plain_allreduce = Verb(start_allreduce, _OPTIONS)
+_allreduce_ = Verb(start_allreduce, _OPTIONS, in_place=True)
+_sparse_allreduce = Verb(_adapter.start_sparse_allreduce, ("op", "name"))
+_reducescatter = Verb(_gradients.reducescatter, (*_OPTIONS, "compression"))
+_plain_reducescatter = Verb(_gradients.plain_reducescatter, _OPTIONS)
 
 
 def allreduce(
@@ -58,13 +50,8 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """The average, or `op`, of every rank's `tensor`, as a new tensor. It is differentiable."""
-    op = resolve_op(average, op)
-    if compression is Compression.none and not getattr(tensor, "requires_grad", False):
-        return _adapter.allreduce(
-            tensor, False, op, name or None, prescale_factor, postscale_factor, process_set
-        )
-    options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return run_one(_gradients.allreduce, tensor, compression=compression, **options)
+    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    return _allreduce.run(tensor, process_set, *options, compression)
 
 
 def allreduce_(
@@ -78,9 +65,7 @@ def allreduce_(
 ) -> Tensor:
     """`allreduce`, in place and outside autograd."""
     op = resolve_op(average, op)
-    return _adapter.allreduce(
-        tensor, True, op, name or None, prescale_factor, postscale_factor, process_set
-    )
+    return _allreduce_.run(tensor, process_set, op, name or None, prescale_factor, postscale_factor)
 
 
 def allreduce_async(
@@ -93,9 +78,8 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `allreduce`."""
-    op = resolve_op(average, op)
-    options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return register(start_one(start_allreduce, tensor, **options))
+    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    return register(_plain_allreduce.start(tensor, process_set, *options))
 
 
 def allreduce_async_(
@@ -108,9 +92,8 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `allreduce_`."""
-    op = resolve_op(average, op)
-    options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return register(start_one(start_allreduce, tensor, in_place=True, **options))
+    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    return register(_allreduce_.start(tensor, process_set, *options))
 
 
 def grouped_allreduce(
@@ -124,9 +107,8 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     """`allreduce` of several tensors as one operation."""
-    op = resolve_op(average, op)
-    options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return run_many(_gradients.allreduce, tensors, compression=compression, **options)
+    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    return _allreduce.run_many(tensors, process_set, *options, compression)
 
 
 def grouped_allreduce_(
@@ -139,9 +121,8 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[Tensor, ...]:
     """`allreduce_` of several tensors as one operation."""
-    op = resolve_op(average, op)
-    options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return tuple(run_many(start_allreduce, tensors, in_place=True, **options))
+    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    return tuple(_allreduce_.run_many(tensors, process_set, *options))
 
 
 def grouped_allreduce_async(
@@ -154,9 +135,8 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `grouped_allreduce`."""
-    op = resolve_op(average, op)
-    options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return register(start_many(start_allreduce, tensors, **options), tuple)
+    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    return register(_plain_allreduce.start_many(tensors, process_set, *options), tuple)
 
 
 def grouped_allreduce_async_(
@@ -169,17 +149,15 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `grouped_allreduce_`."""
-    op = resolve_op(average, op)
-    options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return register(start_many(start_allreduce, tensors, in_place=True, **options), tuple)
+    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    return register(_allreduce_.start_many(tensors, process_set, *options), tuple)
 
 
 def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: Op, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Start the Sum or Average of a sparse tensor. Call what is returned to get the result."""
-    options = _options(op, name, 1.0, 1.0, process_set)
-    return _adapter.eager(start_one(_adapter.start_sparse_allreduce, tensor, **options).wait)
+    return _adapter.eager(_sparse_allreduce.start(tensor, process_set, op, name or None).wait)
 
 
 def reducescatter(
@@ -192,8 +170,8 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """This rank's shard of the reduction: of d rows, d // N, and one more on the first d % N."""
-    options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return run_one(_gradients.reducescatter, tensor, compression=compression, **options)
+    options = op, name or None, prescale_factor, postscale_factor
+    return _reducescatter.run(tensor, process_set, *options, compression)
 
 
 def reducescatter_async(
@@ -205,8 +183,8 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Start `reducescatter`."""
-    options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return register(start_one(_gradients.plain_reducescatter, tensor, **options))
+    options = op, name or None, prescale_factor, postscale_factor
+    return register(_plain_reducescatter.start(tensor, process_set, *options))
 
 
 def grouped_reducescatter(
@@ -219,8 +197,8 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
     """`reducescatter` of several tensors as one operation."""
-    options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return run_many(_gradients.reducescatter, tensors, compression=compression, **options)
+    options = op, name or None, prescale_factor, postscale_factor
+    return _reducescatter.run_many(tensors, process_set, *options, compression)
 
 
 def grouped_reducescatter_async(
@@ -232,5 +210,5 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Start `grouped_reducescatter`."""
-    options = _options(op, name, prescale_factor, postscale_factor, process_set)
-    return register(start_many(_gradients.plain_reducescatter, tensors, **options), tuple)
+    options = op, name or None, prescale_factor, postscale_factor
+    return register(_plain_reducescatter.start_many(tensors, process_set, *options), tuple)

@@ -11,13 +11,13 @@ Nothing here is promised to users. Prefer a public name wherever one serves.
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from roundel._collectives import shortcut, sparse, start
+from roundel._collectives import sparse, start
 from roundel._collectives.compression import Cast, Compressor, compress
 from roundel._collectives.handle import Handle
 from roundel._collectives.ops import Op, op_name
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._collectives.verbs import gradients
-from roundel._collectives.verbs.forms import eager, run_many, run_one, start_many, start_one
+from roundel._collectives.verbs.forms import Verb, eager
 from roundel._engine.request import key_of
 from roundel._exits import describe_error, uncaught_error
 from roundel._job import lifecycle
@@ -40,7 +40,7 @@ __all__ = [  # noqa: RUF022
     "start_allreduce", "start_sparse_allreduce", "start_reducescatter", "start_allgather",
     "start_broadcast", "start_alltoall",
     # Their blocking and single-tensor forms, which `torch.compile` does not trace.
-    "run_one", "run_many", "start_one", "start_many", "eager", "allreduce",
+    "Verb", "eager",
     # Arguments.
     "Op", "op_name", "check_allreduce", "check_root", "Cast", "Compressor", "compress",
     # Gradients of collectives.
@@ -98,23 +98,6 @@ def start_allreduce(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
 def start_sparse_allreduce(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
     """`start_allreduce` for sparse COO tensors."""
     return sparse.allreduce(values, under_join="all", **options)
-
-
-def allreduce(
-    tensor: Any,
-    in_place: bool,
-    op: Op,
-    name: str | None,
-    prescale: float,
-    postscale: float,
-    process_set: ProcessSet,
-) -> Any:
-    """`start_allreduce` of one tensor and its wait, by the quickest way."""
-    result = shortcut.allreduce(tensor, in_place, op, name, prescale, postscale, process_set, "all")
-    if result is not None:
-        return result
-    options = {"op": op, "name": name, "prescale": prescale, "postscale": postscale}
-    return run_one(start_allreduce, tensor, in_place=in_place, process_set=process_set, **options)
 
 
 def check_allreduce(name: str | None, op: Op, prescale: float, postscale: float) -> None:

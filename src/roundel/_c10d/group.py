@@ -16,13 +16,15 @@ from torch import Tensor
 from roundel._c10d.pairs import Pair
 from roundel._c10d.session import Session
 from roundel._c10d.work import HeldWork, Work
-from roundel._collectives import shortcut, sparse, start
+from roundel._collectives import sparse, start
 from roundel._collectives.handle import Handle
+from roundel._collectives.verbs.forms import Verb
 from roundel._training.internals import called_by_ddp
 
 _OPS = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
 _BITWISE = {"BAND": "min", "BOR": "max", "BXOR": "sum"}
 _MOST_UNFINISHED = 16
+_allreduce_ = Verb(start.allreduce, ("op", "name", "prescale"), in_place=True)
 
 
 class _Bits:
@@ -152,11 +154,10 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         how = _reduction(op or opts) | self._how(opts)
         data = [*map(_data, tensors)]
-        if how["blocking"] and len(data) == 1 and "compression" not in how:
-            op, name, factor = how["op"], how.get("name"), how.get("prescale", 1.0)
-            done = shortcut.allreduce(data[0], True, op, name, factor, 1.0, self._set, "active")
-            if done is not None:
-                return Work((), tensors)
+        dense = len(data) == 1 and not data[0].is_sparse
+        if how["blocking"] and dense and "compression" not in how:
+            _allreduce_.run(data[0], self._set, how["op"], how.get("name"), how.get("prescale", 1))
+            return Work((), tensors)
         held = data[0].is_cpu and called_by_ddp() and self._session.holds_buckets()
         how["blocking"] |= held
         if data[0].is_sparse:

@@ -24,8 +24,9 @@ class Handle(Generic[T]):
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        if done := self._engine.poll(self._request):
-            self._follow()
+        request = self._request
+        if (done := self._engine.poll(request)) and request.fence:
+            request.fence.follow(request)
         return done
 
     def wait(self) -> T:
@@ -33,20 +34,17 @@ class Handle(Generic[T]):
 
         With CUDA tensors, it is the current stream that waits for the data, and not the host.
         """
+        request = self._request
         try:
             if self._finish:
-                self._engine.wait(self._request, blocking_call=self._blocking)
+                self._engine.wait(request, blocking_call=self._blocking)
         finally:
-            self._follow()
+            if request.fence and request.done:
+                request.fence.follow(request)
         if finish := self._finish:
             self._result, self._finish = finish(), None
         result: T = self._result
         return result
-
-    def _follow(self) -> None:
-        request = self._request
-        if request.fence and request.done:
-            request.fence.follow(request)
 
     def _then(self, convert: Callable[[T], U]) -> "Handle[U]":
         """A handle to use instead of this one, whose result has been through `convert`."""

@@ -48,6 +48,7 @@ def allreduce(
         blocking=blocking,
     )
 
+    @torch.inference_mode(False)  # The results may be used after that mode has ended.
     def finish(outcome: tuple[list[Any], Any]) -> list[Tensor]:
         *parts, present = outcome[0]
         divisor = 1 if word == "sum" else len(present) if under_join == "active" else size

@@ -1,6 +1,6 @@
 """Between what users pass and what the engine takes: contiguous tensors outside autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,17 @@ from roundel._kernels import native
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _NUMPY = (np.ndarray, np.generic)
+
+bump_versions = torch._C._increment_version
+"""Tell autograd that these tensors change in place. Inference tensors are passed over."""
+
+
+def lasting(make: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
+    """`make(...)` outside inference mode, since a result may be used after that has ended."""
+    if not torch.is_inference_mode_enabled():
+        return make(*args, **options)
+    with torch.inference_mode(False):
+        return make(*args, **options)
 
 
 def as_tensor(value: Any, what: str) -> Tensor:
@@ -78,18 +89,21 @@ def check_writable(values: Sequence[Any], what: str) -> None:
             raise ValueError(f"{what} cannot write to a read-only array. Copy it first.")
 
 
-def write_back(original: Any, result: Tensor) -> None:
-    """Put `result` in `original`, unless it is there already."""
-    if not isinstance(original, Tensor):
-        if original.ctypes.data != result.data_ptr():
-            original[...] = like(original, result)
-    elif original.data_ptr() != result.data_ptr():
-        with torch.inference_mode(original.is_inference()):
-            original.data.copy_(result)
+def write_back(originals: Sequence[Any], results: Sequence[Tensor]) -> list[Any]:
+    """Put each result in its original, unless it is there already. Returns the originals."""
+    for original, result in zip(originals, results, strict=True):
+        if not isinstance(original, Tensor):
+            if original.ctypes.data != result.data_ptr():
+                original[...] = like(original, result)
+        elif original.data_ptr() != result.data_ptr():
+            with torch.inference_mode(original.is_inference()):
+                original.data.copy_(result)
+    return list(originals)
 
 
-def shaped_like(original: Tensor, result: Tensor, dtype: torch.dtype) -> Tensor:
-    """`result` in `dtype`, and in the memory format of `original`."""
+def shaped_like(original: Tensor, result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`result` in the memory format of `original`, and in `dtype` or else in the original's."""
+    dtype = dtype or original.dtype
     if result.dtype == dtype and original.is_contiguous():
         return result
-    return torch.empty_like(original, dtype=dtype).copy_(result)
+    return lasting(torch.empty_like, original, dtype=dtype).copy_(result)

@@ -2,6 +2,7 @@
 
 Each function checks its arguments, submits one request and returns a handle. None of them knows
 of autograd. With `blocking`, the caller promises to wait at once. `context` is as in `Request`.
+What is changed in place, or given as `outputs`, has its version bumped when the operation starts.
 """
 
 import math
@@ -13,21 +14,24 @@ import torch
 from torch import Tensor
 
 from roundel._collectives import staging
-from roundel._collectives.compression import Cast, Compression, Compressor, check_compressor
+from roundel._collectives.compression import Cast, Compression, Compressor, compress
 from roundel._collectives.handle import Handle
 from roundel._collectives.ops import Average, Op, op_name
 from roundel._collectives.process_set import ProcessSet, global_process_set
+from roundel._collectives.staging import lasting
+from roundel._engine.direct import direct_call
 from roundel._engine.engine import Engine
 from roundel._engine.request import JOIN_KEY, Form, Request, Spec
+from roundel._engine.request import Context as Context
 from roundel._errors import name_ranks
 from roundel._transport.tensor_list import even_counts
 
 T = TypeVar("T")
-Context = dict[str, int | str] | None
 
 
 def _submit(engine: Engine, request: Request, finish: Callable[[], T], blocking: bool) -> Handle[T]:
-    engine.executor.comm_stream.admit(request)
+    if engine.segment:
+        request.direct = direct_call(request.spec, engine.ranks)
     engine.submit(request, background=not blocking)
     return Handle(engine, request, finish, blocking)
 
@@ -66,14 +70,9 @@ def _compressed(
 ) -> tuple[list[Tensor], torch.dtype | None, Callable[[list[Tensor]], list[Tensor]]]:
     """What to reduce, what it may travel as, and how to restore the results."""
     if isinstance(compression, Cast):
-        return tensors, compression.dtype, lambda results: results
-    check_compressor(compression)
-    pairs = [compression.compress(tensor.detach()) for tensor in tensors]
-
-    def restore(results: list[Tensor]) -> list[Tensor]:
-        return [compression.decompress(r, ctx) for r, (_, ctx) in zip(results, pairs, strict=True)]
-
-    return [staging.as_tensor(small, "compress()") for small, _ in pairs], None, restore
+        return tensors, compression.dtype, list
+    smalls, _, restore = compress([tensor.detach() for tensor in tensors], compression)
+    return [staging.as_tensor(small, "compress()") for small in smalls], None, restore
 
 
 def _unshared(tensors: list[Tensor]) -> list[Tensor]:
@@ -85,6 +84,40 @@ def _unshared(tensors: list[Tensor]) -> list[Tensor]:
         else:
             reach = address + tensors[index].nbytes
     return result
+
+
+def _will_write(values: Sequence[Any], what: str) -> None:
+    staging.check_writable(values, what)
+    staging.bump_versions([value for value in values if isinstance(value, Tensor)])
+
+
+def _given_outputs(what: str, outputs: Sequence[Any], count: int) -> list[Tensor]:
+    if len(outputs) != count:
+        raise ValueError(f"{what}: there are {count} tensors, but {len(outputs)} outputs.")
+    tensors = [staging.as_tensor(output, what) for output in outputs]
+    _will_write(outputs, what)
+    return tensors
+
+
+def _shard_shape(
+    what: str, whole: Tensor, rows: Sequence[int] | None, engine: Engine
+) -> tuple[int, ...]:
+    """The shape of this rank's shard of `whole`: by `rows`, or else of an even split."""
+    if whole.dim() == 0:
+        raise ValueError(f"{what} splits axis 0, and a scalar has none. Use allreduce.")
+    if rows is not None:
+        _check_splits(what, rows, whole.shape[0], engine.size)
+    return (rows or even_counts(whole.shape[0], engine.size))[engine.position], *whole.shape[1:]
+
+
+def _check_shard(
+    what: str, shard: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if (shard.numel(), shard.dtype, shard.device) != (math.prod(shape), dtype, device):
+        raise ValueError(
+            f"{what}: this rank's shard must have {math.prod(shape)} elements of {dtype} on "
+            f"{device}, but it has {shard.numel()} of {shard.dtype} on {shard.device}."
+        )
 
 
 def allreduce(
@@ -111,28 +144,26 @@ def allreduce(
     fields: dict[str, Any] = {"result": result, "under_join": under_join, "labels": labels}
     originals = [staging.as_tensor(value, "allreduce") for value in values]
     if in_place:
-        staging.check_writable(values, "allreduce_")
+        _will_write(values, "allreduce_")
     tensors, wire, restore = _compressed(originals, compression)
     spec = reduction_spec("allreduce", tensors, op, prescale, postscale, wire=wire, **fields)
     inputs = [staging.packed(tensor, for_arithmetic=True) for tensor in tensors]
-    direct = in_place and tensors is originals and result is None
-    if direct:
+    overwrites = in_place and tensors is originals and result is None
+    if overwrites:
         outputs = inputs = _unshared(inputs) if len(inputs) > 1 else inputs
     else:
-        outputs = [torch.empty_like(tensor, dtype=result) for tensor in inputs]
+        outputs = [lasting(torch.empty_like, tensor, dtype=result) for tensor in inputs]
 
     def finish() -> list[Any]:
-        results = outputs
-        if not direct:
-            pairs = zip(tensors, outputs, strict=True)
-            results = restore([staging.shaped_like(t, out, result or t.dtype) for t, out in pairs])
-        if not in_place:
-            return list(map(staging.like, values, results))
-        for value, reduced in zip(values, results, strict=True):
-            staging.write_back(value, reduced)
-        return list(values)
+        if overwrites:
+            return staging.write_back(values, outputs)
+        pairs = zip(tensors, outputs, strict=True)
+        results = restore([staging.shaped_like(t, output, result) for t, output in pairs])
+        if in_place:
+            return staging.write_back(values, results)
+        return list(map(staging.like, values, results))
 
-    return _submit(engine, Request(spec, name, inputs, outputs, context=context), finish, blocking)
+    return _submit(engine, Request(spec, name, inputs, outputs, context), finish, blocking)
 
 
 def reducescatter(
@@ -146,33 +177,43 @@ def reducescatter(
     process_set: ProcessSet = global_process_set,
     rows: Sequence[int] | None = None,
     result: torch.dtype | None = None,
+    outputs: Sequence[Any] | None = None,
     context: Context = None,
     blocking: bool = False,
 ) -> Handle[list[Any]]:
-    """`rows` gives each rank's share of axis 0, which is otherwise cut evenly."""
-    engine = process_set._require("reducescatter")
-    originals = [staging.as_tensor(value, "reducescatter") for value in values]
+    """`rows` gives each rank's share of axis 0, which is otherwise split evenly.
+
+    `outputs` receive the shards. They may have any shapes with the right numbers of elements.
+    """
+    what = "reducescatter"
+    engine = process_set._require(what)
+    originals = [staging.as_tensor(value, what) for value in values]
     tensors, wire, restore = _compressed(originals, compression)
-    size = len(engine.ranks)
-    for tensor in tensors:
-        if tensor.dim() == 0:
-            raise ValueError("reducescatter cuts axis 0, and a scalar has none. Use allreduce.")
-        if rows is not None:
-            _check_splits("reducescatter", rows, len(tensor), size)
+    shapes = [_shard_shape(what, tensor, rows, engine) for tensor in tensors]
     fields = {"wire": wire, "result": result, "rows": None if rows is None else tuple(rows)}
-    spec = reduction_spec("reducescatter", tensors, op, prescale, postscale, **fields)
+    spec = reduction_spec(what, tensors, op, prescale, postscale, **fields)
     inputs = [staging.packed(tensor, for_arithmetic=True) for tensor in tensors]
-    shares = [(rows or even_counts(len(x), size))[engine.position] for x in inputs]
-    outputs = [
-        x.new_empty((share, *x.shape[1:]), dtype=result)
-        for x, share in zip(inputs, shares, strict=True)
-    ]
+    given = [] if outputs is None else _given_outputs(what, outputs, len(values))
+    for output, whole in zip(given, originals, strict=False):
+        shape = _shard_shape(what, whole, rows, engine)
+        _check_shard(what, output, shape, result or whole.dtype, whole.device)
+    if overwrites := bool(given) and tensors is originals:
+        shards = [staging.packed(output, for_arithmetic=True) for output in given]
+        targets = list(map(Tensor.view, shards, shapes))
+    else:
+        pairs = zip(inputs, shapes, strict=True)
+        targets = [lasting(x.new_empty, shape, dtype=result) for x, shape in pairs]
 
     def finish() -> list[Any]:
-        results = [out.to(result or t.dtype) for t, out in zip(tensors, outputs, strict=True)]
-        return list(map(staging.like, values, restore(results)))
+        if outputs and overwrites:
+            return staging.write_back(outputs, shards)
+        dtypes = [result or tensor.dtype for tensor in tensors]
+        results = restore([lasting(x.to, dtype) for x, dtype in zip(targets, dtypes, strict=True)])
+        if outputs:
+            return staging.write_back(outputs, list(map(Tensor.reshape_as, results, given)))
+        return list(map(staging.like, values, results))
 
-    return _submit(engine, Request(spec, name, inputs, outputs, context=context), finish, blocking)
+    return _submit(engine, Request(spec, name, inputs, targets, context), finish, blocking)
 
 
 def allgather(
@@ -181,23 +222,37 @@ def allgather(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
     skip_joined: bool = False,
+    outputs: Sequence[Any] | None = None,
+    rows: Sequence[int] | None = None,
     context: Context = None,
     blocking: bool = False,
 ) -> Handle[tuple[list[Any], list[Sequence[int]]]]:
     """The handle gives the results, and for each the number of rows that came from each rank.
 
     A scalar counts as one row. With `skip_joined`, ranks in join() give no rows.
+
+    With `outputs`, this is the inverse of `reducescatter`: the ranks agree on the outputs' shapes,
+    and each value has the elements of this rank's shard, by `rows` or of an even split.
     """
     engine = process_set._require("allgather")
     inputs = [staging.packed(staging.as_tensor(value, "allgather")) for value in values]
-    inputs = [tensor if tensor.dim() else tensor.view(1) for tensor in inputs]
-    spec = Spec(
-        "allgather", _forms(inputs, ragged=True), under_join="active" if skip_joined else None
-    )
-    request = Request(spec, name, inputs, context=context)
+    if outputs is None:
+        inputs = [tensor if tensor.dim() else tensor.view(1) for tensor in inputs]
+        under_join = "active" if skip_joined else None
+        spec, targets = Spec("allgather", _forms(inputs, ragged=True), under_join=under_join), []
+    else:
+        targets = list(map(staging.packed, _given_outputs("allgather", outputs, len(values))))
+        for shard, whole in zip(inputs, targets, strict=True):
+            shape = _shard_shape("allgather", whole, rows, engine)
+            _check_shard("allgather", shard, shape, whole.dtype, whole.device)
+        spec = Spec("allgather", _forms(targets), rows=None if rows is None else tuple(rows))
+    request = Request(spec, name, inputs, targets, context)
 
     def finish() -> tuple[list[Any], list[Sequence[int]]]:
-        return list(map(staging.like, values, request.outputs)), request.answer
+        if outputs is None:
+            return list(map(staging.like, values, request.outputs)), request.answer
+        shares = [rows or even_counts(whole.shape[0], engine.size) for whole in targets]
+        return staging.write_back(outputs, targets), shares
 
     return _submit(engine, request, finish, blocking)
 
@@ -230,25 +285,20 @@ def broadcast(
     sending = engine.ranks[engine.position] == root
     if in_place:
         staging.check_writable(() if sending else values, "broadcast_")
+        staging.bump_versions([value for value in values if isinstance(value, Tensor)])
         outputs = [staging.packed(tensor) for tensor in tensors]
     elif sending:
-        outputs = [staging.packed(tensor).clone() for tensor in tensors]
+        outputs = [lasting(staging.packed(tensor).clone) for tensor in tensors]
     else:
-        outputs = [tensor.new_empty(tensor.shape) for tensor in tensors]
+        outputs = [lasting(tensor.new_empty, tensor.shape) for tensor in tensors]
 
     def finish() -> list[Any]:
-        if not in_place:
-            results = [
-                staging.shaped_like(t, o, t.dtype) for t, o in zip(tensors, outputs, strict=True)
-            ]
-            return list(map(staging.like, values, results))
-        if not sending:
-            for value, output in zip(values, outputs, strict=True):
-                staging.write_back(value, output)
-        return list(values)
+        if in_place:
+            return list(values) if sending else staging.write_back(values, outputs)
+        return list(map(staging.like, values, map(staging.shaped_like, tensors, outputs)))
 
     spec = Spec("broadcast", _forms(tensors), root=root, labels=labels)
-    return _submit(engine, Request(spec, name, (), outputs, context=context), finish, blocking)
+    return _submit(engine, Request(spec, name, (), outputs, context), finish, blocking)
 
 
 def _check_splits(what: str, splits: Sequence[int], rows: int, size: int) -> None:
@@ -272,7 +322,7 @@ def alltoall(
     engine = process_set._require("alltoall")
     tensor, size = staging.packed(staging.as_tensor(value, "alltoall")), len(engine.ranks)
     if tensor.dim() == 0:
-        raise ValueError("alltoall cuts axis 0, and a scalar has none.")
+        raise ValueError("alltoall splits axis 0, and a scalar has none.")
     if splits is None:
         if len(tensor) % size:
             raise ValueError(
@@ -285,7 +335,8 @@ def alltoall(
         raise ValueError(f"alltoall: splits must be integers, not {splits!r:.200}.") from None
     _check_splits("alltoall", counts, len(tensor), size)
     spec = Spec("alltoall", _forms([tensor], ragged=True))
-    request = Request(spec, name, [tensor], splits=counts, context=context)
+    request = Request(spec, name, [tensor], context=context)
+    request.splits = counts
 
     def finish() -> tuple[Any, list[int]]:
         return staging.like(value, request.outputs[0]), request.answer

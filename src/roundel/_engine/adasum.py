@@ -26,4 +26,4 @@ def adasum(
         transport.allreduce([dots], [dots], Reduction())
         weights = torch.where(dots[1:] == 0, 1.0, 1 - dots[0] / (2 * dots[1:])).unsqueeze(2)
         vectors = torch.cat([weights[0] * a + weights[1] * b, vectors[paired:]])
-    transport.allgather((vectors[0] * how.postscale).to(target.dtype), counts, target)
+    transport.allgather([(vectors[0] * how.postscale).to(target.dtype)], [counts], [target])

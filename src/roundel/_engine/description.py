@@ -36,7 +36,7 @@ def describe(request: Request) -> Description:
         "wire": _text(spec.wire),
         "result": _text(spec.result),
         "name": request.name,
-        "context": request.context,
+        "context": request.context or {},
     }
 
 

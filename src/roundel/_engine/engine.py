@@ -1,16 +1,17 @@
 """The queue of one group, and the threads that drive it.
 
-There is no timer. One thread at a time is the driver and runs rounds: a thread that waits, if
-there is one, and otherwise a background thread that sleeps while nothing is pending.
+A round is one agreement among the ranks on what runs next, and the running of it. One thread at a
+time is the driver and runs rounds: a thread that waits, if there is one, and otherwise a
+background thread that sleeps while nothing is pending.
 """
 
-import contextlib
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from threading import get_ident
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -29,7 +30,11 @@ from roundel._errors import RoundelError
 from roundel._transport.cpu.shared import SharedMemory
 
 _LONGEST_PAUSE = 0.02
-_UNTRACED = contextlib.nullcontext()
+_MOST_DIRECT = 4  # More operations than this are quicker in one round, where they can be fused.
+# Waking the background thread takes longer than a small direct operation, which its caller often
+# waits for at once. So while such operations keep coming, that thread looks for them by itself.
+_SMALL_BYTES, _POLL_SECONDS = 64 * 1024, 0.001
+_BYTES = attrgetter("nbytes")
 
 
 class Observer(Protocol):
@@ -60,17 +65,6 @@ class Monitor(Protocol):
         """Find out why a round raised `error`, and see that the other ranks learn it too."""
 
 
-class Shortcut(NamedTuple):
-    """A blocking allreduce of one CPU tensor, ready for the native core."""
-
-    spec: Spec
-    name: str | None
-    key: int  # Zero if unnamed.
-    digest: int
-    reduction: bytes
-    elements: int
-
-
 class Activity(NamedTuple):
     """An engine at one instant, for the watchdog."""
 
@@ -92,6 +86,7 @@ class Engine:
         self.rounds_done = 0
         host = executor.host
         self.segment = host.segment if isinstance(host, SharedMemory) else None
+        self.repeated: dict[Any, Any] = {}  # The cache of `_collectives.persistent`.
 
         self._monitor = monitor
         self._submitters = monitor.submitters
@@ -101,68 +96,27 @@ class Engine:
         self._lock = threading.Lock()  # Guards all that follows.
         self._changed = threading.Condition(self._lock)  # Waiting threads sleep here, ...
         self._needed = threading.Condition(self._lock)  # ... and the background thread here.
+        self._sleepers = 0  # Threads that sleep until the driver has finished their request.
         self._background: threading.Thread | None = None
+        self._polling = False  # Whether that thread will look again without being woken, ...
+        self._keep_polling = False  # ... and whether it has a reason to go on doing so.
         self._driver: int | None = None
         self._waiters: dict[int, Request] = {}
         self._fresh: list[Request] = []  # Not yet announced.
         self._pending: dict[int, Request] = {}  # Not yet finished.
-        self._unseen: dict[int, Request] = {}  # Named, and not yet seen to finish by the caller.
-        self._shortcut: tuple[Shortcut, int] | None = None  # In progress, with its key.
+        self._unseen: dict[int, Request] = {}  # Finished, but still keeping their names.
+        self._unqueued: tuple[Request, int] | None = None  # In `run_or_submit`, with its key.
         self._next_key = FIRST_UNNAMED_KEY
         self._settled = 0
         self._running = False
         self._quiet_since: float | None = None
 
-    def allreduce_now(
-        self, shortcut: Shortcut, source: Tensor, target: Tensor, source_at: int, target_at: int
-    ) -> bool:
-        """Compare signatures and move the data in the same round trip, on this thread.
-
-        Returns False, having done nothing, if something else is in flight.
-        """
-        if self._tracer.active():
-            return False
-        spec, name, key, digest, reduction, count = shortcut
-        thread = get_ident()
-        with self._lock:
-            segment = self.segment
-            if self._driver or self._pending or self._unseen or segment is None:
-                return False
-            if not key:
-                key = self._next_key
-                self._next_key += 1
-            self._driver, self._shortcut = thread, (shortcut, key)
-        if not self._introduced.__dict__:  # Once for each thread, whose ident may be a dead one's.
-            self._introduced.native_id = self._submitters[thread] = threading.get_native_id()
-        request = None
-        try:
-            if segment.agree_and_allreduce(key, digest, reduction, count, source_at, target_at):
-                self.rounds_done += 1
-                return True
-            request = Request(spec, name, [source.data], [target.data])
-            request.key = key
-            with self._lock:
-                self._pending[key], self._shortcut = request, None
-                self._waiters[thread] = request
-            self._run(*self._agreement.round([request], compared=True))
-        except BaseException as error:
-            fault = self._break(error)
-            if not isinstance(error, ConnectionError):
-                raise
-            raise fault.error(label_of(spec.kind, name, key)) from None
-        finally:
-            with self._lock:
-                self._settled += request is None
-                self._driver = self._shortcut = None
-                if request or self._pending or self.fault:
-                    self._waiters.pop(thread, None)
-                    self._hand_over()
-        self.wait(request)
-        return True
-
     def submit(self, request: Request, *, background: bool = True) -> None:
         """Queue `request`. Without `background`, the caller must go on to `wait`."""
-        self._submitters[get_ident()] = threading.get_native_id()
+        if request.on_gpu:
+            self.executor.comm_stream.admit(request)
+        if not self._introduced.__dict__:
+            self._introduce()
         with self._lock:
             if self.fault:
                 raise self.fault.error(request.label)
@@ -173,14 +127,14 @@ class Engine:
             elif (
                 key in self._unseen
                 or key in self._pending
-                or (self._shortcut and self._shortcut[1] == key)
+                or (self._unqueued and self._unqueued[1] == key)
             ):
                 raise ValueError(
                     f"{request.label} is still in flight on this rank. Wait for it before using "
                     "its name again, or give this operation another name."
                 )
-            elif background:
-                self._unseen[key] = request
+            else:
+                request.keeps_name = background
             if self._tracer.active():
                 self._tracer.submitted(request)
             self._fresh.append(request)
@@ -189,6 +143,10 @@ class Engine:
                 self._changed.notify_all()
             if not background or self._driver:
                 return
+            if request.direct and sum(map(_BYTES, request.outputs)) <= _SMALL_BYTES:
+                self._keep_polling = self.segment is not None
+                if self._polling:
+                    return
             if not self._is_prompt(request):
                 return self._wake_background()
             self._driver = get_ident()
@@ -198,6 +156,10 @@ class Engine:
             with self._lock:
                 self._driver = None
                 self._hand_over()
+
+    def _introduce(self) -> None:
+        """Once for each thread, whose ident may be that of a dead one."""
+        self._introduced.native_id = self._submitters[get_ident()] = threading.get_native_id()
 
     def _is_prompt(self, request: Request) -> bool:
         """Whether the submitting thread can run the round without waiting for anything.
@@ -214,23 +176,72 @@ class Engine:
         self.submit(request, background=False)
         self.wait(request, blocking_call=True)
 
-    def poll(self, request: Request) -> bool:
-        if not request.done:
-            return False
+    def run_or_submit(self, pattern: Request, source: Tensor, target: Tensor) -> Request | None:
+        """Start a copy of `pattern` on these tensors, and return it for the caller to wait for.
+
+        The queue costs more than a small operation does. So in an idle group a direct operation
+        is tried at once, and if the ranks agree on it, it is done and there is nothing to return.
+        """
+        if not self._introduced.__dict__:
+            self._introduce()
+        thread, key, call, request = get_ident(), pattern.key, pattern.direct, None
         with self._lock:
-            if self._unseen.get(request.key) is request:
+            busy = self._driver or self._pending or self._unseen or self._tracer.active()
+            if segment := None if busy or not call else self.segment:
+                if not key:
+                    key = self._next_key
+                    self._next_key += 1
+                self._driver, self._unqueued = thread, (pattern, key)
+        if not segment or not call:
+            request = pattern.again([source.data], [target.data])
+            self.submit(request, background=False)
+            return request
+        try:
+            if segment.agree_and_run(
+                key, pattern.digest, call, source.data_ptr(), target.data_ptr()
+            ):
+                self.rounds_done += 1
+                self._settled += 1
+                return None
+            request = pattern.again([source.data], [target.data])
+            request.key = key
+            with self._lock:
+                self._pending[key], self._waiters[thread] = request, request
+                self._unqueued = None
+            self._run(*self._agreement.round([request], compared=True))
+            return request
+        except BaseException as error:
+            fault = self._break(error)
+            if not isinstance(error, ConnectionError):
+                raise
+            raise fault.error(label_of(pattern.spec.kind, pattern.name, key)) from None
+        finally:
+            with self._lock:
+                self._driver = self._unqueued = None
+                if request or self._pending or self.fault:
+                    self._waiters.pop(thread, None)
+                    self._hand_over()
+
+    def poll(self, request: Request) -> bool:
+        with self._lock:
+            if request.done and self._unseen.get(request.key) is request:
                 del self._unseen[request.key]
-        return True
+            elif not request.done and self._polling and not self._driver:
+                self._needed.notify()
+            return request.done
 
     def wait(self, request: Request, *, blocking_call: bool = False) -> None:
         """Return when `request` is done, driving the group meanwhile, or raise its error."""
-        if not request.done:
-            with self._tracer.waiting(request) if self._tracer.active() else _UNTRACED:
+        if not request.done and self._tracer.active():
+            with self._tracer.waiting(request):
                 self._await(request)
-        self.poll(request)
-        if blocking_call and self._unseen:  # The caller may take earlier operations as done.
+        elif not request.done:
+            self._await(request)
+        if self._unseen and blocking_call:  # The caller may take earlier operations as done.
             with self._lock:
-                self._unseen = {key: r for key, r in self._unseen.items() if not r.done}
+                self._unseen = {}
+        elif self._unseen:
+            self.poll(request)
         if request.error:
             raise request.error
 
@@ -244,9 +255,9 @@ class Engine:
         try:
             with self._lock:
                 self._waiters[thread] = request
-                self.executor.host.set_eager(True)
                 while self._driver and not request.done:
-                    self._changed.wait()
+                    self.executor.host.set_eager(True)
+                    self._sleep()
                 if request.done:
                     return
                 self._driver = thread
@@ -259,13 +270,22 @@ class Engine:
                     self._driver = None
                 self._hand_over()
 
+    def _sleep(self) -> None:
+        """With the lock held. Sleepers are counted, since even waking nobody takes a while."""
+        self._sleepers += 1
+        try:
+            self._changed.wait()
+        finally:
+            self._sleepers -= 1
+
     def _hand_over(self) -> None:
         """With the lock held: if there is no driver, find the next."""
         if self._driver:
             return
         if self.fault:
             self._fail_all(self.fault)
-        self._changed.notify_all()
+        if self._sleepers:
+            self._changed.notify_all()
         if self._pending and not self._waiters:
             self._wake_background()
 
@@ -280,7 +300,8 @@ class Engine:
         while True:
             with self._lock:
                 while not self.fault and (self._driver or self._waiters or not self._pending):
-                    self._needed.wait()
+                    self._polling, self._keep_polling = self._keep_polling, False
+                    self._needed.wait(_POLL_SECONDS if self._polling else None)
                 if self.fault:
                     return
                 self._driver = thread
@@ -303,14 +324,27 @@ class Engine:
                 self._changed.wait(min(quiet / 8, _LONGEST_PAUSE))
             if self.fault:
                 return self._fail_all(self.fault)
-            fresh, self._fresh = self._fresh, []
+            fresh, segment = self._fresh, self.segment
+            direct = segment and 0 < len(fresh) <= _MOST_DIRECT and fresh[0].direct
+            if direct and not self._tracer.active():
+                fresh = [fresh.pop(0)]
+            else:
+                self._fresh, direct = [], None
         try:
-            self._run(*self._agreement.round(fresh))
-        except Exception as error:
-            self._break(error)
+            if segment and direct:
+                (request,) = fresh
+                tensors = *(request.inputs or request.outputs), *request.outputs
+                addresses = map(Tensor.data_ptr, tensors)
+                if segment.agree_and_run(request.key, request.digest, direct, *addresses):
+                    self._quiet_since = None
+                    self._settled += 1
+                    self.rounds_done += 1
+                    return self._finish(fresh)
+            self._run(*self._agreement.round(fresh, compared=bool(direct)))
         except BaseException as error:
             self._break(error)
-            raise
+            if not isinstance(error, Exception):
+                raise
 
     def _run(self, decisions: int, settled: list[Request]) -> None:
         self._quiet_since = None if decisions else self._quiet_since or time.monotonic()
@@ -332,12 +366,15 @@ class Engine:
     def _finish(self, requests: list[Request]) -> None:
         with self._lock:
             for request in requests:
+                if request.keeps_name:
+                    self._unseen[request.key] = request
                 request.done = True
                 if self._pending.get(request.key) is request:  # Else it stood in for this rank.
                     del self._pending[request.key]
                 if request.key == JOIN_KEY:
                     self._next_key = FIRST_UNNAMED_KEY
-            self._changed.notify_all()
+            if self._sleepers:
+                self._changed.notify_all()
 
     def _break(self, error: BaseException) -> Fault:
         """As the driver: a round was cut short, so the ranks are out of step for good."""
@@ -382,7 +419,7 @@ class Engine:
         """Stop the threads. `rounds_done` is final afterwards."""
         with self._lock:
             # A driver with nothing pending is at the very end of its round.
-            while self._driver not in (None, get_ident()) and not (self._pending or self._shortcut):
+            while self._driver not in (None, get_ident()) and not (self._pending or self._unqueued):
                 self._changed.wait(0.01)
             if not self._driver and not self.fault:  # Peers may still be reading: abort nothing.
                 self.fault, self.segment = fault, None
@@ -392,6 +429,7 @@ class Engine:
         if self._background and self._background is not threading.current_thread():
             self._background.join()
         with self._lock:
+            self.repeated.clear()
             if not self._driver:
                 self.executor.close()
 
@@ -410,8 +448,8 @@ class Engine:
                 return Activity(self._settled, {}, {})
             pending = {key: request.label for key, request in self._pending.items()}
             waiting = {thread: r.key for thread, r in self._waiters.items() if not r.done}
-            if self._shortcut and self._driver:
-                shortcut, key = self._shortcut
-                pending[key] = label_of(shortcut.spec.kind, shortcut.name, key)
+            if self._unqueued and self._driver:
+                pattern, key = self._unqueued
+                pending[key] = label_of(pattern.spec.kind, pattern.name, key)
                 waiting[self._driver] = key
             return Activity(self._settled, pending, waiting)

@@ -1,11 +1,10 @@
 """Runs operations that every rank has agreed on, fusing neighbours where it can."""
 
-import functools
-import itertools
 import math
-import operator
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, compress
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -13,15 +12,16 @@ from torch import Tensor
 
 from roundel._engine.adasum import adasum
 from roundel._engine.cuda.stream import CommunicationStream
-from roundel._engine.request import Request, Spec
+from roundel._engine.request import Form, Request, Spec
+from roundel._kernels.packing import PaddedList
 from roundel._kernels.reduction import Reduction
 from roundel._transport.base import HostTransport, Transport
 from roundel._transport.cpu.shared import Solo
 from roundel._transport.tensor_list import even_counts
 
-_BYTES, _ON_GPU = operator.attrgetter("nbytes"), operator.attrgetter("on_gpu")
-_MANNER = operator.attrgetter(*(f for f in Spec._fields if f not in ("forms", "labels")))
-_KIND = operator.itemgetter(1, 2)  # Of a form: its dtype and device.
+_BYTES, _ON_GPU = attrgetter("nbytes"), attrgetter("on_gpu")
+_ARGUMENTS = attrgetter(*(f for f in Spec._fields if f not in ("forms", "labels")))
+_DTYPE_AND_DEVICE, _DEVICE = itemgetter(1, 2), itemgetter(slice(2, None))  # Of a form.
 
 
 def _allocate(like: Tensor, rows: int) -> Tensor:
@@ -29,18 +29,24 @@ def _allocate(like: Tensor, rows: int) -> Tensor:
         return like.new_empty((rows, *like.shape[1:]))
 
 
-def _row_length(tensor: Tensor) -> int:
-    return math.prod(tensor.shape[1:])
+def _counts(tensors: Sequence[Tensor], rows: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Each tensor's numbers of rows, as numbers of elements."""
+    lengths = [math.prod(tensor.shape[1:]) for tensor in tensors]
+    return [[n * length for n in each] for length, each in zip(lengths, rows, strict=True)]
 
 
-def _weight(request: Request) -> int:
-    return sum(map(_BYTES, request.outputs))
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_contiguous() else tensor.as_strided((tensor.numel(),), (1,))
 
 
-def _alike(one: Request, other: Request) -> bool:
+def _joined(batch: list[Request], field: str) -> list[Any]:
+    return list(chain.from_iterable(map(attrgetter(field), batch)))
+
+
+def _fusible(one: Request, other: Request) -> bool:
     """Whether they differ in nothing but their tensors, and are of a kind that can be fused."""
     fusible = one.spec.kind in ("allreduce", "broadcast") and one.spec.op != "adasum"
-    return fusible and _MANNER(one.spec) == _MANNER(other.spec) and one.absent == other.absent
+    return fusible and _ARGUMENTS(one.spec) == _ARGUMENTS(other.spec) and one.absent == other.absent
 
 
 class _Devices(dict[str, torch.device]):
@@ -83,111 +89,111 @@ class Executor:
         self.host, self._transports = Solo(), {}
         self.comm_stream.close()
 
-    def batches(self, requests: list[Request]) -> Iterator[list[Request]]:
-        """Cut `requests` into runs that can share one pass through the transport."""
-        batch = requests[:1]
-        room = None
-        for request in requests[1:]:
-            if fits := _alike(batch[0], request):
-                room = (self._fusion_bytes - _weight(batch[0])) if room is None else room
-                room -= _weight(request)
-                fits = room > 0
-            if not fits:
-                yield batch
-                batch, room = [], None
-            batch.append(request)
-        if batch:
-            yield batch
+    def batches(self, requests: list[Request]) -> list[list[Request]]:
+        """Split `requests` into runs that can share one pass through the transport."""
+        batches: list[list[Request]] = []
+        room = 0
+        for request in requests:
+            nbytes = sum(map(_BYTES, request.outputs))
+            if nbytes >= room or not _fusible(batches[-1][0], request):
+                batches.append([])
+                room = self._fusion_bytes
+            batches[-1].append(request)
+            room -= nbytes
+        return batches
 
     def run(self, batch: list[Request]) -> None:
         kind = batch[0].spec.kind
-        if kind not in ("barrier", "join"):  # Agreement was all that those needed.
-            run: Callable[[list[Request]], None] = getattr(self, f"_{kind}")
-            with self._inference_mode:
-                if any(map(_ON_GPU, batch)):
-                    self.comm_stream.run(
-                        batch, self.host, functools.partial(self._on_gpu, run, batch)
-                    )
-                else:
-                    run(batch)
+        if kind in ("barrier", "join"):  # Agreement was all that those needed.
+            return
+        run: Callable[[list[Request]], None] = getattr(self, f"_{kind}")
 
-    def _on_gpu(
-        self, run: Callable[[list[Request]], None], batch: list[Request], transport: Transport
-    ) -> None:
-        self._transports["cuda"] = transport
-        run(batch)
+        def run_on_gpu(transport: Transport) -> None:
+            self._transports["cuda"] = transport
+            run(batch)
 
-    def _transport(self, device: str) -> Transport:
-        return self._transports[device]
+        with self._inference_mode:
+            if any(map(_ON_GPU, batch)):
+                self.comm_stream.run(batch, self.host, run_on_gpu)
+            else:
+                run(batch)
+
+    def _passes(
+        self, forms: Sequence[Form], by: Callable[[Form], Any], *columns: Sequence[Any]
+    ) -> Iterator[tuple[Transport, list[list[Any]]]]:
+        """Group tensors `by` their forms. Give each group's transport and part of `columns`."""
+        keys = list(map(by, forms))
+        for key in dict.fromkeys(keys):
+            chosen = list(map(key.__eq__, keys))
+            yield self._transports[key[-1]], [list(compress(c, chosen)) for c in columns]
 
     def _reduction(self, request: Request) -> Reduction:
         spec = request.spec
         counted = len(self._ranks) - (len(request.absent) if spec.under_join == "active" else 0)
         return Reduction.of(spec.op, counted, spec.prescale, spec.postscale, spec.wire)
 
-    def _share(self, numbers: Sequence[int]) -> list[Sequence[int]]:
+    def _exchange(self, numbers: Sequence[int]) -> list[Sequence[int]]:
         return [array("q", part) for part in self.host.exchange(array("q", numbers).tobytes())]
 
+    def _shares(self, spec: Spec, wholes: Sequence[Tensor]) -> list[Sequence[int]]:
+        """How many rows of each tensor belong to each rank."""
+        return [spec.rows or even_counts(whole.shape[0], len(self._ranks)) for whole in wholes]
+
     def _allreduce(self, batch: list[Request]) -> None:
-        first, *others = batch
+        first = batch[0]
         how = self._reduction(first)
-        if first.bundle and not others and (route := self.comm_stream.route):
-            words = first.flags.words if first.flags else None
-            return route.reduce(first.bundle, first.bundle, how, words)
-        kinds: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
+        if first.layout and len(batch) == 1 and (route := self.comm_stream.route):
+            source = target = PaddedList(first.inputs, layout=first.layout)
+            if first.outputs is not first.inputs:
+                target = PaddedList(first.outputs, layout=first.layout)
+            return route.reduce(source, target, how, first.flags.words if first.flags else None)
         for request in batch:
-            request.unbundle()
+            if request.layout:
+                request.inputs = list(map(_in_memory_order, request.inputs))
+                request.outputs = list(map(_in_memory_order, request.outputs))
             if request.flags:
                 request.flags.scan(request.inputs)
-            at = 0
-            for kind, run in itertools.groupby(map(_KIND, request.spec.forms)):
-                sources, targets = kinds.setdefault(kind, ([], []))
-                end = at + len(list(run))
-                sources += request.inputs[at:end]
-                targets += request.outputs[at:end]
-                at = end
-        for (_, device), (sources, targets) in kinds.items():
-            transport = self._transport(device)
+        columns = _joined(batch, "inputs"), _joined(batch, "outputs")
+        forms = _joined(batch, "spec.forms")
+        for transport, (sources, targets) in self._passes(forms, _DTYPE_AND_DEVICE, *columns):
             if how.op == "adasum":
-                for source, target in zip(sources, targets, strict=True):
-                    adasum(transport, self._position, len(self._ranks), source, target, how)
+                for pair in zip(sources, targets, strict=True):
+                    adasum(transport, self._position, len(self._ranks), *pair, how)
             else:
                 transport.allreduce(sources, targets, how)
 
     def _broadcast(self, batch: list[Request]) -> None:
-        root = self._ranks.index(batch[0].spec.root)
-        kinds: dict[str, list[Tensor]] = {}
-        for request in batch:
-            for form, tensor in zip(request.spec.forms, request.outputs, strict=True):
-                kinds.setdefault(form[2], []).append(tensor)
-        for device, tensors in kinds.items():
-            self._transport(device).broadcast(tensors, root)
+        root, forms = self._ranks.index(batch[0].spec.root), _joined(batch, "spec.forms")
+        for transport, (tensors,) in self._passes(forms, _DEVICE, _joined(batch, "outputs")):
+            transport.broadcast(tensors, root)
 
     def _allgather(self, batch: list[Request]) -> None:
         (request,) = batch
-        rows = list(zip(*self._share([len(tensor) for tensor in request.inputs]), strict=True))
-        outputs = []
-        for form, source, shares in zip(request.spec.forms, request.inputs, rows, strict=True):
-            outputs.append(_allocate(source, sum(shares)))
-            counts = [share * _row_length(source) for share in shares]
-            self._transport(form[2]).allgather(source, counts, outputs[-1])
-        request.outputs, request.answer = outputs, rows
+        spec, inputs = request.spec, request.inputs
+        if spec.forms and spec.forms[0][0][0] is not None:
+            rows = self._shares(spec, request.outputs)
+        else:
+            rows = list(zip(*self._exchange([x.shape[0] for x in inputs]), strict=True))
+            request.outputs = list(map(_allocate, inputs, map(sum, rows)))
+        request.answer = rows
+        columns = inputs, _counts(request.outputs, rows), request.outputs
+        for transport, (sources, counts, targets) in self._passes(spec.forms, _DEVICE, *columns):
+            transport.allgather(sources, counts, targets)
 
     def _reducescatter(self, batch: list[Request]) -> None:
         (request,) = batch
-        how = self._reduction(request)
-        tensors = zip(request.spec.forms, request.inputs, request.outputs, strict=True)
-        for form, source, target in tensors:
-            shares = request.spec.rows or even_counts(len(source), len(self._ranks))
-            counts = [share * _row_length(source) for share in shares]
-            self._transport(form[2]).reducescatter(source, counts, target, how)
+        spec, inputs, how = request.spec, request.inputs, self._reduction(request)
+        columns = inputs, _counts(inputs, self._shares(spec, inputs)), request.outputs
+        passes = self._passes(spec.forms, _DTYPE_AND_DEVICE, *columns)
+        for transport, (sources, counts, targets) in passes:
+            transport.reducescatter(sources, counts, targets, how)
 
     def _alltoall(self, batch: list[Request]) -> None:
         (request,) = batch
         (source,) = request.inputs
-        rows = self._share(request.splits)
+        rows = self._exchange(request.splits)
         request.answer = [sent[self._position] for sent in rows]
         target = _allocate(source, sum(request.answer))
-        counts = [[share * _row_length(source) for share in sent] for sent in rows]
-        self._transport(request.spec.forms[0][2]).alltoall(source, counts, target)
+        transport = self._transports[request.spec.forms[0][2]]
+        transport.alltoall(source, _counts([source] * len(rows), rows), target)
         request.outputs = [target]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from roundel._kernels.flags import Flags
-    from roundel._kernels.packing import PaddedList
+    from roundel._kernels.packing import Layout
 
 # Operations pair up by a 64-bit key: one of these two, a count of unnamed calls, or a name's
 # hash with the top bit set.
@@ -20,6 +20,8 @@ MAX_NAME_LENGTH = 4096
 
 Form = tuple[tuple[int | None, ...], torch.dtype, str]
 """A tensor's shape (None where ranks may differ), dtype and kind of device."""
+
+Context = dict[str, int | str] | None
 
 
 class Spec(NamedTuple):
@@ -33,7 +35,7 @@ class Spec(NamedTuple):
     root: int | None = None  # A rank of the job, not a position in the group.
     wire: torch.dtype | None = None  # The compression.
     result: torch.dtype | None = None  # The dtype of a reduction's outputs, if not the inputs'.
-    rows: tuple[int, ...] | None = None  # Each rank's share of a reducescatter, if not even.
+    rows: tuple[int, ...] | None = None  # Each rank's share of axis 0, if not an even one.
     # While ranks are in join(): an average is over the "active" ranks or over "all"; an
     # allgather with either value gets no rows from them. None makes the operation an error.
     under_join: str | None = None
@@ -48,10 +50,6 @@ def hash64(data: bytes) -> int:
 def digest_of(spec: Spec) -> int:
     """The number that stands for a spec, so that it is spelled out only when ranks differ."""
     return hash64(repr(spec).encode())
-
-
-def _digest_of_context(context: dict[str, int | str] | None) -> int:
-    return hash64(repr(context).encode()) if context else 0
 
 
 def key_of(kind: str, name: str) -> int:
@@ -83,9 +81,28 @@ class Request:
     """One rank's part in one operation.
 
     `inputs` and `outputs` are contiguous and outside autograd. The engine allocates the outputs
-    of allgather and alltoall, whose sizes only it can learn. `context` holds further values
-    that ranks must agree on but that change from call to call, such as a step's number.
+    whose sizes only it can learn: those of alltoall, and of an allgather whose rows may differ.
+    `context` holds further values that ranks must agree on but that change from call to call,
+    such as a step's number.
     """
+
+    # What the submitter may add.
+    direct: bytes | None = None  # The operation as one call of the native core: see `direct`.
+    # For an allreduce on one GPU, the places of its tensors in the packer's buffer. With it, a
+    # tensor's axes may be stored in any order, and `flags` can note those that are not finite.
+    layout: "Layout | None" = None
+    flags: "Flags | None" = None
+    splits: Sequence[int] = ()  # alltoall: the rows to send to each rank.
+
+    # What the engine adds.
+    fence: Ordering | None = None  # If it has CUDA tensors; then `done` means queued.
+    keeps_name = False  # Its name stays in use until the caller has seen it finish.
+    done = False
+    error: BaseException | None = None
+    absent: Sequence[int] = ()  # Positions of the ranks that were in join().
+    # allgather: each tensor's rows by rank. alltoall: rows received from each rank.
+    # join: the rank that joined last.
+    answer: Any = None
 
     def __init__(
         self,
@@ -93,51 +110,25 @@ class Request:
         name: str | None = None,
         inputs: Sequence[Tensor] = (),
         outputs: Sequence[Tensor] = (),
-        *,
-        splits: Sequence[int] = (),
-        context: dict[str, int | str] | None = None,
+        context: Context = None,
     ) -> None:
-        self.spec = spec
-        self.name = name
+        self.spec, self.name, self.context = spec, name, context
+        self.inputs, self.outputs = inputs, outputs
         self.key = 0 if name is None else key_of(spec.kind, name)  # The engine numbers the rest.
-        self.inputs = inputs
-        self.outputs = outputs
-        self.splits = splits
-        self.context = context or {}
-        self.digest = digest_of(spec) ^ _digest_of_context(context)
+        self.digest = digest_of(spec) ^ (hash64(repr(context).encode()) if context else 0)
+        self.on_gpu = "cuda" in map(operator.itemgetter(2), spec.forms)
 
-        # For an allreduce in place on one GPU: its tensors as the packer takes them, and where to
-        # note those that are not finite. In a bundle, a tensor's axes may be stored in any order.
-        self.bundle: PaddedList | None = None
-        self.flags: Flags | None = None
-        self.fence: Ordering | None = None  # If it has CUDA tensors; then `done` means queued.
-        self.done = False
-        self.error: BaseException | None = None
-        self.absent: Sequence[int] = ()  # Positions of the ranks that were in join().
-        # allgather: each tensor's rows by rank. alltoall: rows received from each rank.
-        # join: the rank that joined last.
-        self.answer: Any = None
-
-    def again(self, tensors: Sequence[Tensor], context: dict[str, int | str] | None) -> "Request":
-        """A copy, in place on `tensors`, of a request that has no context and is not submitted."""
-        request = object.__new__(Request)
-        vars(request).update(vars(self))
-        request.inputs = request.outputs = tensors
-        request.context = context or {}
-        request.digest ^= _digest_of_context(context)
-        return request
-
-    def unbundle(self) -> None:
-        """Make it a request like any other."""
-        if self.bundle:
-            self.inputs = self.outputs = [
-                t if t.is_contiguous() else t.as_strided((t.numel(),), (1,)) for t in self.inputs
-            ]
-            self.bundle = None
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.fence is not None or "cuda" in map(operator.itemgetter(2), self.spec.forms)
+    def again(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], context: Context = None
+    ) -> "Request":
+        """A copy on other tensors, of a request that has no context and is never submitted."""
+        copy = object.__new__(Request)
+        copy.spec, copy.name, copy.context = self.spec, self.name, context
+        copy.inputs, copy.outputs = inputs, outputs
+        copy.key = self.key
+        copy.digest = self.digest ^ hash64(repr(context).encode()) if context else self.digest
+        copy.on_gpu, copy.direct, copy.layout = self.on_gpu, self.direct, self.layout
+        return copy
 
     @property
     def label(self) -> str:

@@ -2,6 +2,7 @@
 
 A `reduction` comes from `native.reduction`. `spans` are (address, running element count) pairs of
 64-bit words, and `counts` one such word for each rank. csrc/collectives.h has the contracts.
+A `call` comes from `native.call`, and its `addresses` are the sources' and then the targets'.
 Waits release the GIL, raise ConnectionError after `abort`, and let signal handlers run.
 """
 
@@ -21,15 +22,19 @@ class Segment:
         self, fd: int, rank: int, size: int, slot_bytes: int, crowded: bool, /
     ) -> None: ...
     def agree(self, key: int, digest: int, /) -> bool: ...
-    def agree_and_allreduce(
-        self, key: int, digest: int, reduction: bytes, count: int, source: int, target: int, /
-    ) -> bool: ...
+    def agree_and_run(self, key: int, digest: int, call: bytes, /, *addresses: int) -> bool: ...
     def allreduce(self, reduction: bytes, source_spans: bytes, target_spans: bytes, /) -> bool: ...
     def reducescatter(
-        self, reduction: bytes, source_spans: bytes, start: int, counts: bytes, target: int, /
+        self,
+        reduction: bytes,
+        source_spans: bytes,
+        start: int,
+        counts: bytes,
+        target_spans: bytes,
+        /,
     ) -> bool: ...
     def allgather(
-        self, source: int, width: int, target_spans: bytes, start: int, counts: bytes, /
+        self, width: int, source_spans: bytes, target_spans: bytes, start: int, counts: bytes, /
     ) -> bool: ...
     def alltoall(self, source: int, byte_matrix: bytes, target: int, /) -> bool: ...
     def swap(self, message: bytes, /) -> list[bytes]: ...

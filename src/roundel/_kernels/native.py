@@ -3,12 +3,13 @@
 import struct
 from array import array
 from collections.abc import Iterable
+from itertools import accumulate
 
 import torch
 
 from roundel._kernels.reduction import Reduction
 
-_INTERFACE = 2
+_INTERFACE = 3
 
 missing: str | None = None
 """Why the core cannot be used, or None if it can."""
@@ -26,6 +27,7 @@ _NAMES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64"
 _NAMES += " float16 bfloat16 float32 float64 complex64 complex128"
 DTYPES = {getattr(torch, name): code for code, name in enumerate(_NAMES.split())}
 _OPS = {"sum": 0, "min": 1, "max": 2, "product": 3}
+_KINDS = {"allreduce": 0, "broadcast": 1, "allgather": 2}
 _REDUCTION = struct.Struct("iiiidd")
 
 
@@ -33,6 +35,12 @@ def reduction(how: Reduction, source: torch.dtype, target: torch.dtype) -> bytes
     return _REDUCTION.pack(
         DTYPES[source], DTYPES[target], _OPS[how.op], how.divisor, how.prescale, how.postscale
     )
+
+
+def call(kind: str, lengths: Iterable[int], how: bytes | None = None, root: int = 0) -> bytes:
+    """A whole collective on tensors of `lengths`. These are in bytes unless `how` reduces them."""
+    how = how or reduction(Reduction(), torch.uint8, torch.uint8)
+    return struct.pack("ii", _KINDS[kind], root) + how + words(accumulate(lengths))
 
 
 def arithmetic_type(dtype: torch.dtype) -> torch.dtype:

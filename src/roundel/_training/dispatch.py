@@ -8,8 +8,9 @@ from torch import Tensor
 from roundel._collectives import start
 from roundel._collectives.compression import Cast
 from roundel._collectives.handle import Handle
+from roundel._collectives.persistent import PersistentOperation, plain
 from roundel._collectives.process_set import ProcessSet
-from roundel._collectives.routine import Routine, plain
+from roundel._kernels.flags import Flags
 from roundel._kernels.reduction import FLOAT_TYPES
 from roundel._training.checks.finite import Watch
 from roundel._training.internals import unshared
@@ -68,17 +69,20 @@ class Dispatcher:
         watch, what = self._watch, f"bucket {bucket.number}"
         routine = self._routine(bucket, tensors, what) if plain(tensors) else None
         if routine and routine.on_one_gpu:
-            handle, flags = routine.start(tensors, self._context, blocking, watch.looking)
+            flags = Flags(len(tensors)) if watch.looking else None
+            handle = routine.start(tensors, self._context, blocking=blocking, flags=flags)
             if flags:
                 watch.expect(self._step, bucket.labels, flags)
             return handle
         views = bucket.in_memory_order(tensors)
         watch.scan(self._step, bucket.labels, views)
         if routine:
-            return routine.start(views, self._context, blocking)[0]
+            return routine.start(views, self._context, blocking=blocking)
         return self.reduce(views, what, labels=bucket.labels, blocking=blocking)
 
-    def _routine(self, bucket: Bucket, tensors: list[Tensor], what: str) -> Routine | None:
+    def _routine(
+        self, bucket: Bucket, tensors: list[Tensor], what: str
+    ) -> PersistentOperation | None:
         """There is none for complex numbers, or for a compressor of the user's own."""
         name = f"{self._name}, {what}"
         if (routine := bucket.routine) and routine.name == name and routine.fits(tensors):
@@ -86,7 +90,7 @@ class Dispatcher:
         options, cast = self._options, self._options.compression
         if not isinstance(cast, Cast) or not FLOAT_TYPES.issuperset(t.dtype for t in tensors):
             return None
-        bucket.routine = Routine(
+        bucket.routine = PersistentOperation.allreduce(
             bucket.in_memory_order(tensors),
             name,
             self._process_set,

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from roundel._collectives.handle import Handle
 from roundel._collectives.objects import gather_objects
-from roundel._collectives.routine import Routine
+from roundel._collectives.persistent import PersistentOperation
 from roundel._collectives.start import Context
 from roundel._errors import MismatchError, RoundelError, by_rank
 from roundel._training.checks.finite import Watch
@@ -142,9 +142,11 @@ class Exchange:
             words[list(self._marks)] = list(self._marks.values())
         tensors = [torch.from_numpy(words)]
         if not plan.tally or plan.tally.name != self._name:
-            plan.tally = Routine(tensors, self._name, plan.process_set, "sum", under_join="active")
+            plan.tally = PersistentOperation.allreduce(
+                tensors, self._name, plan.process_set, "sum", under_join="active"
+            )
         context: Context = self._context | {"backward": backward, "the parameters": plan.digest}
-        self._tally = plan.tally.start(tensors, context, blocking=True)[0], words
+        self._tally = plan.tally.start(tensors, context, blocking=True), words
 
     def finish(self) -> tuple[int, list[int]]:
         """Leave the results in the parameters. Returns the active ranks and the summed counts."""

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from roundel._collectives.persistent import PersistentOperation
 from roundel._collectives.process_set import ProcessSet
-from roundel._collectives.routine import Routine
 from roundel._engine.request import hash64
 from roundel._job.job import Job
 from roundel._training.locality import locality_of, replicas_of
@@ -51,7 +51,7 @@ class Bucket:
         self.parameters = [slot.parameter for slot in slots]
         self.labels = tuple(slot.name for slot in slots)
         self.unfrozen = frozenset(id(p) for p in self.parameters if p.requires_grad)
-        self.routine: Routine | None = None  # As it last travelled.
+        self.routine: PersistentOperation | None = None  # As it last travelled.
         self._axes = [(i, slot.axes) for i, slot in enumerate(slots) if slot.axes]
         self._permuted = [bool(slot.axes) for slot in slots]
         self._usual = [not axes for axes in self._permuted], self._geometry(self.parameters)
@@ -89,7 +89,7 @@ class Plan:
         last = self.buckets[-1].parameters if self.buckets else []
         small = last and sum(p.nbytes for p in last) <= _limit(last[0], options) // _LAST_SHARE
         self.early_buckets = self.buckets[:-1] if small else self.buckets
-        self.tally: Routine | None = None
+        self.tally: PersistentOperation | None = None
         self.description = {slot.name: slot.describe() for slot in self.slots}
         self.digest = hash64(repr([self.description, [len(slots) for slots in cuts]]).encode())
 

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from roundel._kernels.reduction import Reduction
 
+Counts = Sequence[Sequence[int]]
+
 
 class Transport(Protocol):
     """Collectives on the tensors of one kind of device."""
@@ -24,17 +26,23 @@ class Transport(Protocol):
         """
 
     def reducescatter(
-        self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
+        self, sources: list[Tensor], counts: Counts, targets: list[Tensor], how: Reduction
     ) -> None:
-        """Split `source` into `counts`; rank r gets the reduction of shard r."""
+        """Split source i into counts[i]; rank r gets the reduction of shard r in its target i.
 
-    def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
-        """Join the counts[r] elements of each rank r in `target`."""
+        The dtypes are as in `allreduce`. A target may be a view of its own shard of the source.
+        """
+
+    def allgather(self, sources: list[Tensor], counts: Counts, targets: list[Tensor]) -> None:
+        """Join the counts[i][r] elements of each rank r's source i in target i.
+
+        The tensors may differ in dtype. A source may be a view of its own place in the target.
+        """
 
     def broadcast(self, tensors: list[Tensor], root: int) -> None:
         """Overwrite `tensors`, of any dtypes, with the root's."""
 
-    def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], target: Tensor) -> None:
+    def alltoall(self, source: Tensor, counts: Counts, target: Tensor) -> None:
         """Rank a sends counts[a][b] elements to rank b; both tensors are in rank order."""
 
     def abort(self) -> None:

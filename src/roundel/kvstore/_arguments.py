@@ -144,7 +144,7 @@ def write(out: Any, value: Tensor) -> None:
     with torch.inference_mode(target.is_inference()):
         # Through detach(), autograd sees the write, and refuses a backward pass that it spoils.
         target.detach().copy_(move(value, target.device).to_dense())
-    staging.write_back(out, target)
+    staging.write_back([out], [target])
 
 
 def row_ids_for(what: str, row_ids: Any, count: int) -> list[Any]:

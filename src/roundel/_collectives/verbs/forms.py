@@ -1,7 +1,7 @@
 """Turns a collective on a list into its blocking, async, single and grouped forms."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from roundel._collectives.handle import Handle
+from roundel._collectives.persistent import RepeatedCall, recall, remember
+from roundel._collectives.process_set import ProcessSet
 
 Data = TypeVar("Data", Tensor, "np.ndarray[Any, Any]")
-Verb = Callable[..., Handle[list[Any]]]
+Starter = Callable[..., Handle[list[Any]]]
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -29,27 +31,54 @@ def eager(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
-def _group(values: Iterable[Any]) -> list[Any]:
-    if isinstance(values, Tensor | np.ndarray):
-        raise TypeError("A grouped call takes a list of tensors, not one tensor.")
-    return list(values)
+class Verb:
+    """The forms of the collective that `starter` starts. Each takes values for the `options` that
+    are named here, in order; the `fixed` ones are added.
 
+    Repeated calls skip `starter`, so for tensors that need no gradient it must do just what a
+    function of `start` does.
+    """
 
-@eager
-def start_many(verb: Verb, values: Iterable[Any], **options: Any) -> Handle[list[Any]]:
-    return verb(_group(values), **options)
+    def __init__(self, starter: Starter, options: Sequence[str], **fixed: Any) -> None:
+        self._starter, self._names, self._fixed = starter, options, fixed
 
+    def run(self, value: Any, process_set: ProcessSet, *options: Any) -> Any:
+        known = recall(self, value, process_set, options)
+        if type(known) is RepeatedCall:
+            return known.run(value)
+        return self._first_call(known, value, process_set, options, True)
 
-@eager
-def start_one(verb: Verb, value: Any, **options: Any) -> Handle[Any]:
-    return verb([value], **options)._then(lambda results: results[0])
+    def start(self, value: Any, process_set: ProcessSet, *options: Any) -> Handle[Any]:
+        known = recall(self, value, process_set, options)
+        if type(known) is RepeatedCall:
+            return known.submit(value)
+        handle: Handle[Any] = self._first_call(known, value, process_set, options, False)
+        return handle
 
+    @eager
+    def run_many(self, values: Iterable[Any], process_set: ProcessSet, *options: Any) -> list[Any]:
+        return self._start(values, process_set, options, True).wait()
 
-@eager
-def run_many(verb: Verb, values: Iterable[Any], **options: Any) -> list[Any]:
-    return verb(_group(values), blocking=True, **options).wait()
+    @eager
+    def start_many(
+        self, values: Iterable[Any], process_set: ProcessSet, *options: Any
+    ) -> Handle[list[Any]]:
+        return self._start(values, process_set, options, False)
 
+    @eager
+    def _first_call(
+        self, key: Any, value: Any, process_set: ProcessSet, options: Sequence[Any], blocking: bool
+    ) -> Any:
+        handle = self._start([value], process_set, options, blocking)
+        result = handle.wait()[0] if blocking else handle._then(lambda results: results[0])
+        if key:
+            remember(key, handle._request, value, process_set, self._fixed.get("in_place", False))
+        return result
 
-@eager
-def run_one(verb: Verb, value: Any, **options: Any) -> Any:
-    return verb([value], blocking=True, **options).wait()[0]
+    def _start(
+        self, values: Iterable[Any], process_set: ProcessSet, options: Sequence[Any], blocking: bool
+    ) -> Handle[list[Any]]:
+        if isinstance(values, Tensor | np.ndarray):
+            raise TypeError("A grouped call takes a list of tensors, not one tensor.")
+        named = dict(zip(self._names, options, strict=True), **self._fixed)
+        return self._starter(list(values), process_set=process_set, blocking=blocking, **named)

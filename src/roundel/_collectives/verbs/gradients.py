@@ -54,7 +54,7 @@ def tie(handle: Handle[Any], inputs: Sequence[Any], results: list[Any], rule: Ru
         name = f"gradient of {request.spec.kind} {request.key:x}"
     if not all(isinstance(value, Tensor) for value in inputs):
         raise TypeError("A group cannot mix NumPy arrays with tensors that need gradients.")
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():  # As when the operation started.
         return list(_Tie.apply(results, rule, name, *inputs))
 
 
@@ -149,7 +149,10 @@ def _in_place(
 
     def copy(results: list[Tensor]) -> list[Any]:
         for value, result in zip(values, results, strict=True):
-            with torch.set_grad_enabled(not value.is_leaf):
+            with (
+                torch.inference_mode(value.is_inference()),
+                torch.set_grad_enabled(not value.is_leaf),
+            ):
                 value.copy_(result)
         return list(values)
 

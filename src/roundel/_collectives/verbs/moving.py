@@ -1,6 +1,5 @@
 """The public verbs that move data without arithmetic, in all their forms, and the barrier."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,9 +9,11 @@ from roundel._collectives import staging, start
 from roundel._collectives.handle import Handle
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._collectives.verbs import gradients
-from roundel._collectives.verbs.forms import Data, eager, run_many, run_one, start_many, start_one
+from roundel._collectives.verbs.forms import Data, Verb, eager
 
-_broadcast_ = functools.partial(gradients.broadcast, in_place=True)
+_allgather = Verb(gradients.allgather, ["name"])
+_broadcast = Verb(gradients.broadcast, ["root", "name"])
+_broadcast_ = Verb(gradients.broadcast, ["root", "name"], in_place=True)
 
 
 def allgather(
@@ -25,7 +26,7 @@ def allgather(
 
     Row counts may differ between ranks, and may be zero; dtype and the other axes may not.
     """
-    return run_one(gradients.allgather, tensor, name=name, process_set=process_set)
+    return _allgather.run(tensor, process_set, name)
 
 
 def allgather_async(
@@ -35,7 +36,7 @@ def allgather_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `allgather`."""
-    return start_one(gradients.allgather, tensor, name=name, process_set=process_set)
+    return _allgather.start(tensor, process_set, name)
 
 
 def grouped_allgather(
@@ -45,7 +46,7 @@ def grouped_allgather(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`allgather` of several tensors as one operation."""
-    return run_many(gradients.allgather, tensors, name=name, process_set=process_set)
+    return _allgather.run_many(tensors, process_set, name)
 
 
 def grouped_allgather_async(
@@ -55,7 +56,7 @@ def grouped_allgather_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `allgather` of several tensors as one operation."""
-    return start_many(gradients.allgather, tensors, name=name, process_set=process_set)
+    return _allgather.start_many(tensors, process_set, name)
 
 
 def broadcast(
@@ -69,7 +70,7 @@ def broadcast(
 
     `root_rank` is a rank of the job, whatever the process set.
     """
-    return run_one(gradients.broadcast, tensor, root=root_rank, name=name, process_set=process_set)
+    return _broadcast.run(tensor, process_set, root_rank, name)
 
 
 def broadcast_(
@@ -80,7 +81,7 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> Data:
     """`broadcast`, in place."""
-    return run_one(_broadcast_, tensor, root=root_rank, name=name, process_set=process_set)
+    return _broadcast_.run(tensor, process_set, root_rank, name)
 
 
 def broadcast_async(
@@ -91,9 +92,7 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `broadcast`."""
-    return start_one(
-        gradients.broadcast, tensor, root=root_rank, name=name, process_set=process_set
-    )
+    return _broadcast.start(tensor, process_set, root_rank, name)
 
 
 def broadcast_async_(
@@ -104,7 +103,7 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `broadcast`, in place."""
-    return start_one(_broadcast_, tensor, root=root_rank, name=name, process_set=process_set)
+    return _broadcast_.start(tensor, process_set, root_rank, name)
 
 
 def grouped_broadcast(
@@ -115,9 +114,7 @@ def grouped_broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`broadcast` of several tensors as one operation."""
-    return run_many(
-        gradients.broadcast, tensors, root=root_rank, name=name, process_set=process_set
-    )
+    return _broadcast.run_many(tensors, process_set, root_rank, name)
 
 
 def grouped_broadcast_(
@@ -128,7 +125,7 @@ def grouped_broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`broadcast` of several tensors as one operation, in place."""
-    return run_many(_broadcast_, tensors, root=root_rank, name=name, process_set=process_set)
+    return _broadcast_.run_many(tensors, process_set, root_rank, name)
 
 
 def grouped_broadcast_async(
@@ -139,9 +136,7 @@ def grouped_broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `broadcast` of several tensors as one operation."""
-    return start_many(
-        gradients.broadcast, tensors, root=root_rank, name=name, process_set=process_set
-    )
+    return _broadcast.start_many(tensors, process_set, root_rank, name)
 
 
 def grouped_broadcast_async_(
@@ -152,7 +147,7 @@ def grouped_broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `broadcast` of several tensors as one operation, in place."""
-    return start_many(_broadcast_, tensors, root=root_rank, name=name, process_set=process_set)
+    return _broadcast_.start_many(tensors, process_set, root_rank, name)
 
 
 def _alltoall(tensor: Any, splits: Any, **options: Any) -> Handle[Any]:

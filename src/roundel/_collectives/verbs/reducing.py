@@ -1,24 +1,18 @@
 """The public verbs that reduce: allreduce and reducescatter, in all their forms."""
 
-import functools
 from collections.abc import Iterable
-from typing import Any
 
 from roundel._collectives.compression import Compression, Compressor
 from roundel._collectives.handle import Handle
 from roundel._collectives.ops import Average, Op
 from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._collectives.shortcut import allreduce as _now
 from roundel._collectives.verbs import gradients
-from roundel._collectives.verbs.forms import Data, run_many, run_one, start_many, start_one
+from roundel._collectives.verbs.forms import Data, Verb
 
-_NONE = Compression.none
-_allreduce_ = functools.partial(gradients.allreduce, in_place=True)
-
-
-def _reducing(*values: Any) -> dict[str, Any]:
-    names = ("op", "name", "prescale", "postscale", "compression", "process_set")
-    return dict(zip(names, values, strict=True))
+_OPTIONS = ("op", "name", "prescale", "postscale", "compression")
+_allreduce = Verb(gradients.allreduce, _OPTIONS)
+_allreduce_ = Verb(gradients.allreduce, _OPTIONS, in_place=True)
+_reducescatter = Verb(gradients.reducescatter, _OPTIONS)
 
 
 def allreduce(
@@ -40,14 +34,9 @@ def allreduce(
         MismatchError: On every rank, if they disagree. The job stays usable.
         PeerLostError: If a rank is lost first. In place, the tensor is then undefined.
     """
-    if compression is _NONE:
-        result: Any = _now(
-            tensor, False, op, name, prescale_factor, postscale_factor, process_set, "active"
-        )
-        if result is not None:
-            return result
-    options = _reducing(op, name, prescale_factor, postscale_factor, compression, process_set)
-    return run_one(gradients.allreduce, tensor, **options)
+    return _allreduce.run(
+        tensor, process_set, op, name, prescale_factor, postscale_factor, compression
+    )
 
 
 def allreduce_(
@@ -61,14 +50,9 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Data:
     """`allreduce`, in place."""
-    if compression is _NONE:
-        result: Any = _now(
-            tensor, True, op, name, prescale_factor, postscale_factor, process_set, "active"
-        )
-        if result is not None:
-            return result
-    options = _reducing(op, name, prescale_factor, postscale_factor, compression, process_set)
-    return run_one(_allreduce_, tensor, **options)
+    return _allreduce_.run(
+        tensor, process_set, op, name, prescale_factor, postscale_factor, compression
+    )
 
 
 def allreduce_async(
@@ -82,8 +66,9 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `allreduce`."""
-    options = _reducing(op, name, prescale_factor, postscale_factor, compression, process_set)
-    return start_one(gradients.allreduce, tensor, **options)
+    return _allreduce.start(
+        tensor, process_set, op, name, prescale_factor, postscale_factor, compression
+    )
 
 
 def allreduce_async_(
@@ -97,8 +82,9 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `allreduce`, in place."""
-    options = _reducing(op, name, prescale_factor, postscale_factor, compression, process_set)
-    return start_one(_allreduce_, tensor, **options)
+    return _allreduce_.start(
+        tensor, process_set, op, name, prescale_factor, postscale_factor, compression
+    )
 
 
 def grouped_allreduce(
@@ -112,8 +98,9 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`allreduce` of several tensors as one operation."""
-    options = _reducing(op, name, prescale_factor, postscale_factor, compression, process_set)
-    return run_many(gradients.allreduce, tensors, **options)
+    return _allreduce.run_many(
+        tensors, process_set, op, name, prescale_factor, postscale_factor, compression
+    )
 
 
 def grouped_allreduce_(
@@ -127,8 +114,9 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`allreduce` of several tensors as one operation, in place."""
-    options = _reducing(op, name, prescale_factor, postscale_factor, compression, process_set)
-    return run_many(_allreduce_, tensors, **options)
+    return _allreduce_.run_many(
+        tensors, process_set, op, name, prescale_factor, postscale_factor, compression
+    )
 
 
 def grouped_allreduce_async(
@@ -142,8 +130,9 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `allreduce` of several tensors as one operation."""
-    options = _reducing(op, name, prescale_factor, postscale_factor, compression, process_set)
-    return start_many(gradients.allreduce, tensors, **options)
+    return _allreduce.start_many(
+        tensors, process_set, op, name, prescale_factor, postscale_factor, compression
+    )
 
 
 def grouped_allreduce_async_(
@@ -157,8 +146,9 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `allreduce` of several tensors as one operation, in place."""
-    options = _reducing(op, name, prescale_factor, postscale_factor, compression, process_set)
-    return start_many(_allreduce_, tensors, **options)
+    return _allreduce_.start_many(
+        tensors, process_set, op, name, prescale_factor, postscale_factor, compression
+    )
 
 
 def reducescatter(
@@ -175,8 +165,9 @@ def reducescatter(
 
     With d rows and N ranks, each gets d // N rows and the first d % N get one more.
     """
-    options = _reducing(op, name, prescale_factor, postscale_factor, compression, process_set)
-    return run_one(gradients.reducescatter, tensor, **options)
+    return _reducescatter.run(
+        tensor, process_set, op, name, prescale_factor, postscale_factor, compression
+    )
 
 
 def reducescatter_async(
@@ -190,8 +181,9 @@ def reducescatter_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `reducescatter`."""
-    options = _reducing(op, name, prescale_factor, postscale_factor, compression, process_set)
-    return start_one(gradients.reducescatter, tensor, **options)
+    return _reducescatter.start(
+        tensor, process_set, op, name, prescale_factor, postscale_factor, compression
+    )
 
 
 def grouped_reducescatter(
@@ -205,8 +197,9 @@ def grouped_reducescatter(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`reducescatter` of several tensors as one operation."""
-    options = _reducing(op, name, prescale_factor, postscale_factor, compression, process_set)
-    return run_many(gradients.reducescatter, tensors, **options)
+    return _reducescatter.run_many(
+        tensors, process_set, op, name, prescale_factor, postscale_factor, compression
+    )
 
 
 def grouped_reducescatter_async(
@@ -220,5 +213,6 @@ def grouped_reducescatter_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `reducescatter` of several tensors as one operation."""
-    options = _reducing(op, name, prescale_factor, postscale_factor, compression, process_set)
-    return start_many(gradients.reducescatter, tensors, **options)
+    return _reducescatter.start_many(
+        tensors, process_set, op, name, prescale_factor, postscale_factor, compression
+    )

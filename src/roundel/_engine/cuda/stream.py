@@ -33,7 +33,6 @@ class Fence:
         # Tensors on the rank's other GPUs take part through copies on this one.
         self._visitors: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None
         if visiting:
-            request.unbundle()
             self._visitors = request.inputs, request.outputs
             tensors = {id(t): t for t in (*request.inputs, *request.outputs)}
             near = {key: t.to(device) if t.is_cuda else t for key, t in tensors.items()}
@@ -91,18 +90,9 @@ class CommunicationStream:
         return route if isinstance(route, DeviceRoute) and not self._group.settings.debug else None
 
     def admit(self, request: Request) -> None:
-        """On the caller's thread, before `request` is submitted."""
-        if request.bundle:
-            indices = [request.inputs[0].get_device()]
-        elif torch.cuda.is_initialized():
-            tensors = request.inputs or request.outputs
-            indices = [
-                index for index in dict.fromkeys(map(Tensor.get_device, tensors)) if index >= 0
-            ]
-        else:
-            return
-        if not indices:
-            return
+        """Give a request on CUDA tensors its fence, on the thread that submits it."""
+        tensors = request.inputs[:1] if request.layout else request.inputs or request.outputs
+        indices = [index for index in dict.fromkeys(map(Tensor.get_device, tensors)) if index >= 0]
         device = self.rank_device.settle(indices[0])
         with using(device.index):
             if torch.cuda.is_current_stream_capturing():

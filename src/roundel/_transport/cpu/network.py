@@ -1,7 +1,6 @@
 """The transport for a group that does not fit in one segment: a link, over shared memory."""
 
 import struct
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from roundel._kernels.reduction import Reduction
 from roundel._settings import Settings
+from roundel._transport.base import Counts
 from roundel._transport.cpu.links import Link
 from roundel._transport.cpu.route import Route
 from roundel._transport.cpu.shared import Local, Solo
@@ -101,18 +101,20 @@ class Network:
         route.allreduce(TensorList(sources), TensorList(targets), how)
 
     def reducescatter(
-        self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
+        self, sources: list[Tensor], counts: Counts, targets: list[Tensor], how: Reduction
     ) -> None:
-        route, how = self._route(how, source.dtype)
-        route.reducescatter(source, counts, target, how)
+        route, how = self._route(how, sources[0].dtype)
+        for source, shares, target in zip(sources, counts, targets, strict=True):
+            route.reducescatter(source, shares, target, how)
 
-    def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
-        self._gathering.allgather(source, counts, target)
+    def allgather(self, sources: list[Tensor], counts: Counts, targets: list[Tensor]) -> None:
+        for source, shares, target in zip(sources, counts, targets, strict=True):
+            self._gathering.allgather(source, shares, target)
 
     def broadcast(self, tensors: list[Tensor], root: int) -> None:
         self._gathering.broadcast(TensorList(tensors, raw=True), root)
 
-    def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], target: Tensor) -> None:
+    def alltoall(self, source: Tensor, counts: Counts, target: Tensor) -> None:
         rank, size = self._rank, len(counts)
         outgoing = source.view(-1).split_with_sizes(list(counts[rank]))
         incoming = target.view(-1).split_with_sizes([row[rank] for row in counts])

@@ -11,7 +11,7 @@ from torch import Tensor
 from roundel._kernels import native
 from roundel._kernels.reduce import reduce_into
 from roundel._kernels.reduction import Reduction
-from roundel._transport.base import HostTransport
+from roundel._transport.base import Counts, HostTransport
 from roundel._transport.tensor_list import TensorList
 
 
@@ -25,6 +25,18 @@ class Local(HostTransport, Protocol):
         self, source: Tensor | None, counts: Sequence[int], target: TensorList, start: int
     ) -> None:
         """Join every rank's `source` in `target` from `start` on. None: it is in place."""
+
+
+def _spans(tensor: Tensor) -> bytes:
+    return native.words((tensor.data_ptr(), tensor.numel()))
+
+
+def _in_rank_order(tensors: list[Tensor], counts: Counts) -> list[Tensor]:
+    """Rank 0's shard of each tensor, then rank 1's, and so on."""
+    if len(tensors) == 1:
+        return tensors
+    shards = [t.view(-1).split_with_sizes(list(c)) for t, c in zip(tensors, counts, strict=True)]
+    return [shard for own in zip(*shards, strict=True) for shard in own]
 
 
 class SharedMemory:
@@ -53,18 +65,25 @@ class SharedMemory:
         self.segment.allreduce(reduction, source.spans, target.spans)
 
     def reducescatter(
-        self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
+        self, sources: list[Tensor], counts: Counts, targets: list[Tensor], how: Reduction
     ) -> None:
-        self.scatter_reduced(TensorList([source]), 0, counts, target, how)
+        source, target = TensorList(_in_rank_order(sources, counts)), TensorList(targets)
+        reduction = native.reduction(how, source.dtype, target.dtype)
+        totals = native.words(map(sum, zip(*counts, strict=True)))
+        self.segment.reducescatter(reduction, source.spans, 0, totals, target.spans)
 
-    def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
-        self.gather_into(source, counts, TensorList([target]), 0)
+    def allgather(self, sources: list[Tensor], counts: Counts, targets: list[Tensor]) -> None:
+        source = TensorList(sources, raw=True)
+        target = TensorList(_in_rank_order(targets, counts), raw=True)
+        lengths = [[n * t.itemsize for n in row] for t, row in zip(sources, counts, strict=True)]
+        totals = native.words(map(sum, zip(*lengths, strict=True)))
+        self.segment.allgather(1, source.spans, target.spans, 0, totals)
 
     def broadcast(self, tensors: list[Tensor], root: int) -> None:
         data = TensorList(tensors, raw=True)
         self.gather_into(None, only(root, data.length, self._size), data, 0)
 
-    def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], target: Tensor) -> None:
+    def alltoall(self, source: Tensor, counts: Counts, target: Tensor) -> None:
         matrix = native.words([count * source.itemsize for row in counts for count in row])
         self.segment.alltoall(source.data_ptr(), matrix, target.data_ptr())
 
@@ -73,15 +92,15 @@ class SharedMemory:
     ) -> None:
         reduction = native.reduction(how, source.dtype, target.dtype)
         self.segment.reducescatter(
-            reduction, source.spans, start, native.words(counts), target.data_ptr()
+            reduction, source.spans, start, native.words(counts), _spans(target)
         )
 
     def gather_into(
         self, source: Tensor | None, counts: Sequence[int], target: TensorList, start: int
     ) -> None:
-        address = 0 if source is None else source.data_ptr()
+        own = b"" if source is None else _spans(source)
         self.segment.allgather(
-            address, target.dtype.itemsize, target.spans, start, native.words(counts)
+            target.dtype.itemsize, own, target.spans, start, native.words(counts)
         )
 
     def set_eager(self, eager: bool) -> None:
@@ -105,17 +124,18 @@ class Solo:
             reduce_into(target, [source], how)
 
     def reducescatter(
-        self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
+        self, sources: list[Tensor], counts: Counts, targets: list[Tensor], how: Reduction
     ) -> None:
-        reduce_into(target, [source], how)
+        self.allreduce(sources, targets, how)
 
-    def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
-        target.view(-1).copy_(source.view(-1))
+    def allgather(self, sources: list[Tensor], counts: Counts, targets: list[Tensor]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            target.view(-1).copy_(source.view(-1))
 
     def broadcast(self, tensors: list[Tensor], root: int) -> None:
         """The root has its own tensors."""
 
-    def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], target: Tensor) -> None:
+    def alltoall(self, source: Tensor, counts: Counts, target: Tensor) -> None:
         target.view(-1).copy_(source.view(-1))
 
     def scatter_reduced(

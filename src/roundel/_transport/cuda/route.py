@@ -16,6 +16,7 @@ from torch import Tensor
 
 from roundel._kernels.packing import ALIGNMENT, COPY, Packer, PaddedList, aligned
 from roundel._kernels.reduction import Reduction
+from roundel._transport.base import Counts
 from roundel._transport.cuda.channels import Channel, Fill
 from roundel._transport.hierarchy import Hierarchy, Stages, needs_one_stage, plan_stages
 from roundel._transport.tensor_list import as_bytes
@@ -131,6 +132,12 @@ class DeviceRoute:
             unpack(target, start, [whole.view(dtype)])
 
     def reducescatter(
+        self, sources: list[Tensor], counts: Counts, targets: list[Tensor], how: Reduction
+    ) -> None:
+        for source, shares, target in zip(sources, counts, targets, strict=True):
+            self._reducescatter(source, shares, target, how)
+
+    def _reducescatter(
         self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
     ) -> None:
         channel = self.channel
@@ -143,7 +150,11 @@ class DeviceRoute:
             terms = channel.scatter(fill, stages.wire, [step] * channel.size)
             self.packer.unpack(PaddedList([target]), at, terms, stages.whole)
 
-    def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
+    def allgather(self, sources: list[Tensor], counts: Counts, targets: list[Tensor]) -> None:
+        for source, shares, target in zip(sources, counts, targets, strict=True):
+            self._allgather(source, shares, target)
+
+    def _allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
         channel, own = self.channel, as_bytes(source)
         lengths = [count * source.itemsize for count in counts]
         shards = as_bytes(target).split_with_sizes(lengths)

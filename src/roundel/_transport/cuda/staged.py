@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from roundel._kernels.reduction import Reduction
-from roundel._transport.base import Transport
+from roundel._transport.base import Counts, Transport
 
 
 def _blank(like: Tensor) -> Tensor:
@@ -25,14 +25,18 @@ class Staged:
             target.copy_(result)
 
     def reducescatter(
-        self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
+        self, sources: list[Tensor], counts: Counts, targets: list[Tensor], how: Reduction
     ) -> None:
-        self._host.reducescatter(source.cpu(), counts, result := _blank(target), how)
-        target.copy_(result)
+        results = list(map(_blank, targets))
+        self._host.reducescatter([source.cpu() for source in sources], counts, results, how)
+        for target, result in zip(targets, results, strict=True):
+            target.copy_(result)
 
-    def allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
-        self._host.allgather(source.cpu(), counts, result := _blank(target))
-        target.copy_(result)
+    def allgather(self, sources: list[Tensor], counts: Counts, targets: list[Tensor]) -> None:
+        results = list(map(_blank, targets))
+        self._host.allgather([source.cpu() for source in sources], counts, results)
+        for target, result in zip(targets, results, strict=True):
+            target.copy_(result)
 
     def broadcast(self, tensors: list[Tensor], root: int) -> None:
         if self._rank == root:
