@@ -84,6 +84,7 @@ class Engine:
         self.executor = executor
         self.fault: Fault | None = None
         self.rounds_done = 0
+        self.joins = 0  # How many times join() has returned. It is the same on every member.
         host = executor.host
         self.segment = host.segment if isinstance(host, SharedMemory) else None
         self.repeated: dict[Any, Any] = {}  # The cache of `_collectives.persistent`.
@@ -373,6 +374,7 @@ class Engine:
                     del self._pending[request.key]
                 if request.key == JOIN_KEY:
                     self._next_key = FIRST_UNNAMED_KEY
+                    self.joins += 1
             if self._sleepers:
                 self._changed.notify_all()
 
