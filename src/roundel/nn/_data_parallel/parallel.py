@@ -28,6 +28,7 @@ class DataParallel(nn.DataParallel):
         ValueError: Before any kernel runs, if a device does not exist or a weight is misplaced.
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         module: nn.Module,

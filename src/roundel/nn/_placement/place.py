@@ -16,6 +16,7 @@ M = TypeVar("M", bound=nn.Module)
 _Crossing = tuple[torch.device | None, torch.device | None]  # Where inputs and outputs must go.
 
 
+@torch.inference_mode(False)
 def place(model: M, devices: Mapping[str, Device]) -> M:
     """Put each named submodule of `model` on its device, and return `model`.
 

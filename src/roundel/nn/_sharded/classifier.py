@@ -115,7 +115,8 @@ class ShardedClassifier(ShardedLayer):
         self._check_options(self.bias is not None)  # A schedule may have changed them.
         rate = float(self.sample_rate if self.training else 1)
         own, header = _NO_LABELS, _Header(faulty=True)
-        if not (fault := self._fault_in_features(features) or _fault_in_labels(labels, features)):
+        fault = self._shape_fault() or self._fault_in_features(features)
+        if not (fault := fault or _fault_in_labels(labels, features)):
             features = features.reshape(labels.numel(), self.in_features)
             fetched = _fetch(labels)
             # A GPU has this to do while the host looks at the labels.
@@ -154,7 +155,7 @@ class ShardedClassifier(ShardedLayer):
         """
         layout, margin, dtype = self._layout, self._margin, self._operand_dtype()
         layout.require_current(self._label)
-        fault = self._fault_in_features(features)
+        fault = self._shape_fault() or self._fault_in_features(features)
         if not 1 <= operator.index(k) <= self.num_classes:
             fault = f"k is {k}, and must be from 1 to {self.num_classes}."
         self._announce("topk", layout.shards, _Header(bool(fault)), _NO_LABELS, fault, f"k={k}")

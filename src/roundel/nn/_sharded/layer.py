@@ -1,7 +1,9 @@
 """What all sharded layers share: a linear map of which each rank holds one slice."""
 
+import gc
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from roundel._collectives import start
+from roundel._log import log
 from roundel._training.locality import Locality, set_locality
 from roundel._transport.tensor_list import span_of
 from roundel.nn._sharded import clipping, seeded
@@ -25,20 +28,18 @@ class Shard(NamedTuple):
     def whole(self, shape: torch.Size) -> list[int]:
         return [self.length if axis == self.dim else n for axis, n in enumerate(shape)]
 
-    def part(self, shape: list[int] | torch.Size) -> list[int]:
-        return [len(self.span) if axis == self.dim else n for axis, n in enumerate(shape)]
-
     def of(self, whole: Tensor) -> Tensor:
         return whole.narrow(self.dim, self.span.start, len(self.span))
 
 
 class ShardedLayer(nn.Module):
-    """Has the parameters of `nn.Linear`, under the same names, cut along the weight's `_dim`."""
+    """Has the parameters of `nn.Linear`, under the same names, split along the weight's `_dim`."""
 
     _dim: ClassVar[int]
     weight: nn.Parameter
     bias: nn.Parameter | None
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         in_features: int,
@@ -54,7 +55,7 @@ class ShardedLayer(nn.Module):
             raise ValueError(f"{self._label} needs sizes of at least 1.")
         self._layout = Layout.of(spread, self._label)
         self._calls = 0
-        shape = Shard(self._dim, self._length, self.shard).part([out_features, in_features])
+        shape = self._weight_shape
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.register_parameter(
             "bias", nn.Parameter(self.weight.new_empty(shape[0])) if bias else None
@@ -62,10 +63,12 @@ class ShardedLayer(nn.Module):
         self.reset_parameters()
 
     @classmethod
+    @torch.inference_mode(False)
     def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
         """A layer with the weights of rank 0's `linear`. Every rank must call this.
 
-        `options` are the constructor's. The layer keeps no reference to `linear`.
+        `options` are the constructor's. The layer keeps no reference to `linear`, so it is not
+        tied to any module that shares the weights of `linear`. A warning says so.
         """
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"from_linear takes an nn.Linear, not {type(linear).__name__}.")
@@ -74,6 +77,14 @@ class ShardedLayer(nn.Module):
         layer = cls(linear.in_features, linear.out_features, linear.bias is not None, **options)
         layer.to_empty(device=device)
         for name, parameter in layer.named_parameters():
+            if (other := _tied_module(linear, name)) is not None and layer._layout.rank == 0:
+                log.warning(
+                    "from_linear cuts a tie: the %s of the nn.Linear is shared with %s, and %s "
+                    "trains a copy of its own. To keep the tie, do not shard this layer.",
+                    name,
+                    type(other).__name__,
+                    layer._label,
+                )
             dense = getattr(linear, name)
             parameter.requires_grad_(dense.requires_grad)
             if not parameter.is_meta:
@@ -119,6 +130,27 @@ class ShardedLayer(nn.Module):
         return (self.out_features, self.in_features)[self._dim]
 
     @property
+    def _weight_shape(self) -> tuple[int, int]:
+        held = len(self.shard)
+        return (held, self.in_features) if self._dim == 0 else (self.out_features, held)
+
+    def _shape_fault(self, **given: Tensor | None) -> str | None:
+        """Why the weight and the bias, or the tensors `given` for them, are not this rank's."""
+        shapes = {"weight": self._weight_shape, "bias": self._weight_shape[:1]}
+        for name, tensor in (given or {"weight": self.weight, "bias": self.bias}).items():
+            if tensor is not None and name in shapes and tensor.shape != shapes[name]:
+                return (
+                    f"The {name} has the shape {tuple(tensor.shape)}, and the shard of rank "
+                    f"{self._layout.rank} has {shapes[name]}. Pass whole tensors to from_linear() "
+                    "or load_state_dict(). A shard cannot be tied to a layer that is not sharded."
+                )
+        return None
+
+    def _check_shapes(self, **given: Tensor | None) -> None:
+        if fault := self._shape_fault(**given):
+            raise ValueError(f"{self._label}: {fault}")
+
+    @property
     def _label(self) -> str:
         return f"{type(self).__name__}({self.in_features}, {self.out_features})"
 
@@ -134,23 +166,25 @@ class ShardedLayer(nn.Module):
 
     def _reshard(self, layout: Layout) -> None:
         """Take the shapes of `layout`, with unset values. The parameters stay the same objects."""
-        for name, shard in self._shards(layout).items():
+        self._layout, self._calls = layout, 0
+        for name in self._shards():
             parameter = getattr(self, name)
-            shape, dtype, parameter.grad = shard.part(parameter.shape), parameter.dtype, None
+            shape = self._weight_shape[: parameter.dim()]
+            dtype, parameter.grad = parameter.dtype, None
             # Only a change of dtype makes autograd forget the shape that old graphs recorded.
             parameter.data = parameter.new_empty(0, dtype=torch.complex64)
             parameter.data = parameter.new_empty(shape, dtype=dtype)
-        self._layout, self._calls = layout, 0
         self._mark()
 
     def _mark(self) -> None:
-        """PyTorch replaces parameters in several ways, and each of them drops the mark."""
+        """Mark the shards as not replicated. PyTorch drops that whenever it replaces one."""
         for name in self._shards():
             set_locality(getattr(self, name), Locality(self._layout.replicas, self._layout.shards))
         if self._layout.size > 1:
             clipping.watch(self)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._check_shapes(**{name: param})
         super().register_parameter(name, param)
         self._mark()
 
@@ -200,6 +234,18 @@ class ShardedLayer(nn.Module):
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         self._mark()
+
+
+def _tied_module(linear: nn.Linear, name: str) -> nn.Module | None:
+    """Another module that has the same parameter. Only the garbage collector knows them all."""
+    own = linear._parameters
+    if sys.getrefcount(own.get(name)) <= 2 or name not in own:  # That spares most searches.
+        return None
+    for other in (x for x in gc.get_objects() if issubclass(type(x), nn.Module)):
+        held = vars(other).get("_parameters", own)
+        if held is not own and any(parameter is own[name] for parameter in held.values()):
+            return other
+    return None
 
 
 def sharded_layers(model: nn.Module) -> list[ShardedLayer]:

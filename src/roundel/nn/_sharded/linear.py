@@ -28,6 +28,7 @@ class _ParallelLinear(ShardedLayer):
     def _begin(self, tensor: Tensor, width: int) -> bool:
         """Check the call. Returns whether it is the 1st, 2nd, 4th..., on which ranks compare."""
         self._layout.require_current(self._label)
+        self._check_shapes()
         if tensor.shape[-1:] != (width,):
             raise ValueError(
                 f"{self._label} takes {width} features on rank {self._layout.rank}, not a tensor "
@@ -128,9 +129,7 @@ class RowParallelLinear(_ParallelLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         shards = self._layout.shards
-        comparing = self._begin(
-            input, self.in_features if self.split_input else self.weight.size(1)
-        )
+        comparing = self._begin(input, self.in_features if self.split_input else len(self.shard))
         if self.split_input:
             if comparing:
                 self._compare("input", _SAME_BATCH, input)

@@ -1,0 +1,56 @@
+"""A sharded layer holds its own shard and nothing else."""
+
+import pytest
+import torch
+from torch import nn
+
+import roundel
+from roundel.nn import ColumnParallelLinear, RowParallelLinear, ShardedClassifier
+from tests.support.sharded import Net, assert_same_weights, train
+
+
+def call(layer):
+    if isinstance(layer, ShardedClassifier):
+        return layer(torch.ones(2, 4), torch.tensor([2, 6]))
+    return layer(torch.ones(2, layer.weight.shape[1]))
+
+
+def test_a_tensor_that_is_not_the_shard_is_refused_however_it_came(ranks, tmp_path):
+    def work():
+        for kind in (ShardedClassifier, ColumnParallelLinear, RowParallelLinear):
+            for name, whole in nn.Linear(
+                4, 9 if kind is RowParallelLinear else 7
+            ).named_parameters():
+                refused = pytest.raises(ValueError, match=f"The {name} has the shape .* the shard")
+                layer = kind(4, 7, bias=True)
+                with refused:
+                    setattr(layer, name, whole)
+                call(layer)
+                getattr(layer, name).data = whole.data
+                with refused:
+                    call(layer)
+                with pytest.raises(roundel.checkpoint.CheckpointError, match="the shard"):
+                    roundel.checkpoint.save(tmp_path, layer)
+
+    ranks(2).run(work)
+
+
+def test_from_linear_warns_that_it_cuts_a_tie(alone, caplog):
+    table, tied, free = nn.Embedding(7, 4), nn.Linear(4, 7), nn.Linear(4, 7)
+    tied.weight = table.weight
+    named = dict(free.named_parameters())
+    assert torch.equal(ShardedClassifier.from_linear(free).weight, named["weight"])
+    assert not caplog.messages
+    ShardedClassifier.from_linear(tied)
+    (message,) = caplog.messages
+    assert "cuts a tie: the weight" in message and "Embedding" in message
+
+
+def test_a_layer_that_was_made_in_inference_mode_trains(alone):
+    model, dense = Net(False), Net(False)
+    with torch.inference_mode():
+        model.head = ShardedClassifier.from_linear(model.head)
+        assert not ColumnParallelLinear(2, 3).weight.is_inference()
+    for each in (model, dense):
+        train(each, torch.optim.SGD(each.parameters(), 0.1), [0])
+    assert_same_weights(model, dense)
