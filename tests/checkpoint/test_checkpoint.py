@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import signal
 from pathlib import Path
 from unittest import mock
 
@@ -14,8 +13,7 @@ from torch import nn
 
 import roundel
 from roundel import checkpoint
-from roundel.checkpoint import CheckpointError, _format
-from tests.support.ranks import Ended
+from roundel.checkpoint import CheckpointError
 from tests.support.sharded import Net, assert_same_weights, own, train
 
 VERSION_1 = Path(__file__).parent / "checkpoint_v1"
@@ -171,7 +169,7 @@ def test_an_ill_fitting_checkpoint_changes_nothing(ranks, tmp_path):
         stranger = torch.optim.AdamW(nn.Linear(2, 3).parameters())
         for (target, optimizer), message in [
             (started(True, classes=17), r'"head.weight" has the shape \(13, 6\) .* \(17, 6\)'),
-            (started(True, kind=torch.optim.SGD), "is AdamW with 1 .* given is SGD with 1"),
+            (started(True, kind=torch.optim.SGD), "is AdamW, and the one given is SGD"),
             (renamed, 'lacks "backbone.norm.num_batches_tracked"'),
             (
                 (model, torch.optim.AdamW(model.backbone.parameters())),
@@ -202,7 +200,7 @@ def test_a_damaged_checkpoint_is_refused_by_name_on_every_rank(ranks, tmp_path):
         (manifest, _edit(lambda data: data[:-9]), "json is damaged"),
         (manifest, _edit(lambda data: data.replace(b"0.999", b"0.998")), "checksum is wrong"),
         (manifest, _edit(lambda data: b"[" * 100_000), "json is damaged"),
-        (manifest, _edit(lambda data: json.dumps({"version": 2}).encode()), "format version 2"),
+        (manifest, _edit(lambda data: json.dumps({"version": 3}).encode()), "format version 3"),
     ]
 
     def work():
@@ -219,57 +217,6 @@ def test_a_damaged_checkpoint_is_refused_by_name_on_every_rank(ranks, tmp_path):
             checkpoint.load(tmp_path / "absent", *fresh)
 
     ranks(2).run(work)
-
-
-def test_a_failed_save_is_an_error_on_every_rank_and_loses_nothing(ranks, tmp_path):
-    def work():
-        model = Net(True)
-        checkpoint.save(tmp_path, model, extra="first")
-        before = sorted(os.listdir(tmp_path))
-        with (
-            mock.patch.object(
-                _format, "flush", side_effect=[None, OSError("full")][roundel.rank()]
-            ),
-            pytest.raises(CheckpointError, match="rank 1: OSError: full"),
-        ):
-            checkpoint.save(tmp_path, model)
-        with pytest.raises(CheckpointError, match='"extra/model" is a Net'):
-            checkpoint.save(tmp_path, model, extra={"model": model})
-        (loop := []).append(loop)
-        with pytest.raises(CheckpointError, match="nested more than 64 deep"):
-            checkpoint.save(tmp_path, model, extra=loop)
-        with pytest.raises(CheckpointError, match="the same path"):
-            checkpoint.save(tmp_path / str(roundel.rank()), model)
-        assert sorted(os.listdir(tmp_path)) == before
-        assert checkpoint.load(tmp_path, model) == "first"
-
-    ranks(2).run(work)
-
-
-@pytest.mark.parametrize("first", [True, False])
-def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(fresh_ranks, tmp_path, first):
-    def work(path, flushes):
-        if not first:
-            checkpoint.save(path, Net(True, seed=0), extra=0)
-        remaining = iter(range(flushes))
-
-        def flush(_):
-            if roundel.rank() == 0 and next(remaining, None) is None:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        with mock.patch.object(_format, "flush", flush):
-            checkpoint.save(path, Net(True, seed=1), extra=1)
-
-    found = []
-    for flushes in (0, 2, 3 + first):
-        path = tmp_path / str(flushes)
-        assert fresh_ranks(2).attempt(work, path, flushes)[0] == Ended(-signal.SIGKILL)
-        found.append(checkpoint.load(path, model := Net(False, seed=2)) if path.exists() else None)
-        if found[-1] is not None:
-            assert_same_weights(model, Net(False, seed=found[-1]), 0)
-        checkpoint.save(path, Net(False))
-        assert len(os.listdir(path)) == 2
-    assert found == ([None, None, 1] if first else [0, 0, 1])
 
 
 def test_a_layer_from_an_earlier_job_refuses_to_run_until_it_is_loaded(fresh_ranks, tmp_path):

@@ -1,8 +1,11 @@
 """Saving and loading an optimizer's state."""
 
 import json
+import os
 import pickle
+import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -11,6 +14,8 @@ import torch
 import roundel
 from roundel import kvstore
 from roundel.checkpoint import CheckpointError
+from tests.support import disks
+from tests.support.ranks import Ended
 
 VERSION_1 = Path(__file__).with_name("adam-version-1.safetensors")
 
@@ -82,17 +87,61 @@ def test_only_rank_0_needs_the_file(ranks, tmp_path):
     ranks(2).run(work)
 
 
-def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
-    def disk_full(path, data):
-        with path.open("wb") as file:
-            file.write(data[:100])
-        raise OSError(28, "No space left on device")
-
+def test_a_full_disk_leaves_the_old_file(tmp_path):
     (file := tmp_path / "state").write_text("old")
-    monkeypatch.setattr(Path, "write_bytes", disk_full)
-    with pytest.raises(CheckpointError, match="state' cannot be written: No space"):
+    with disks.full_after(100), pytest.raises(CheckpointError, match="state' cannot be written"):
         adam_store()[0].save_optimizer_states(file)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_the_next_save_removes_what_a_killed_one_left(fresh_ranks, tmp_path):
+    def killed():
+        with mock.patch("os.fsync", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
+            adam_store()[0].save_optimizer_states(tmp_path / "state")
+
+    (tmp_path / ".notes.partial").touch()
+    for _ in range(2):
+        assert fresh_ranks(1, init=False).attempt(killed) == [Ended(-signal.SIGKILL)]
+        assert len(list(tmp_path.glob(".roundel*.partial"))) == 1
+    adam_store()[0].save_optimizer_states(tmp_path / "state")
+    assert sorted(os.listdir(tmp_path)) == [".notes.partial", "state"]
+
+
+@pytest.mark.parametrize("disk", [disks.ordinary, disks.limited])
+def test_ranks_save_and_load_one_file_at_once(ranks, tmp_path, disk):
+    def work():
+        store, optimizer = adam_store()
+        train(store, range(2))
+        with disk():
+            for _ in range(10):
+                store.save_optimizer_states(tmp_path / "state")
+                store.load_optimizer_states(tmp_path / "state")
+        assert [state["step"] for state in optimizer.state.values()] == [2, 2]
+
+    ranks(3).run(work)
+    assert os.listdir(tmp_path) == ["state"]
+
+
+def test_a_store_outlives_inference_mode_and_autograd_sees_its_writes(tmp_path):
+    with torch.inference_mode():
+        store, optimizer = adam_store()
+        store.set_gradient_compression({"type": "2bit"})
+        train(store, [0])
+        store.save_optimizer_states(tmp_path / "state")
+        store.load_optimizer_states(tmp_path / "state")
+        store.row_sparse_pull("bias", rows := torch.zeros(3).to_sparse(), row_ids=[0])
+    assert rows.to_dense().tolist() == [store.parameters("bias")[0][0].item(), 0, 0]
+    train(store, [1])
+    assert [state["step"] for state in optimizer.state.values()] == [2, 2]
+
+    replacing, updating = kvstore.create(), kvstore.create()
+    updating.set_updater(lambda key, summed, stored: stored.add_(summed))
+    for each in (replacing, updating):
+        each.init(0, torch.ones(2))
+        loss = each.parameters()[0].square().sum()
+        each.push(0, torch.ones(2))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
 def with_header(text):
@@ -108,7 +157,7 @@ def with_header(text):
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum is wrong"),
         (lambda data: data.replace(b"0.125", b"0.126"), "checksum is wrong"),
         (lambda data: with_header("[" * 100_000), "is damaged"),
-        (lambda data: with_header(json.dumps({"version": 2})), "version 2, .* Upgrade"),
+        (lambda data: with_header(json.dumps({"version": 3})), "version 3, .* Upgrade"),
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, spoil, message):

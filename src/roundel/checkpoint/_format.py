@@ -1,161 +1,219 @@
-"""A checkpoint on disk: safetensors files, and a manifest that says what is in them.
+"""A checkpoint's folder: safetensors files, and a manifest that says what is in them.
 
-Every save writes files with new names and then replaces the manifest, so the one rename commits
-it. The manifest is {"version", "crc32", "content"}, and in version 1 the content has:
+The manifest's content has these entries. A tree is a nested value as `_tree` stores it.
 
     files       {file name: {"bytes", "crc32"}}
     tensors     {key: {"shape", "dtype", "dim", "pieces": [[file name, start, stop], ...]}}
                 The pieces, stored under `key` in their files, join along `dim`; or there is one.
-    shared      {"model": {name: tree}, "states": [{parameter's name: tree} for each optimizer]}
+    shared      {"model": {name: tree}, "states": [{name: tree} for each optimizer]}
+                See `_names` for the names, and `_optimizers` for an optimizer's entries.
     local       Like `shared`, for each rank: what has no meaning on another number of ranks.
-    optimizers  [{"class", "groups": [{"parameters": [name, ...], "options": tree}]}]
-    extra       A tree. See `_tree` for those.
+    optimizers  [{"class"}]
+    versions    {module's name: its `_version`}
+    extra       A tree.
+
+Version 1 has no `versions`, and keeps `module.` in names. An optimizer's entries are just its
+parameters' states, and it has "groups": [{"parameters": [name, ...], "options": tree}].
+
+The names of one save's files start with a random *generation*. A save first creates an empty
+*draft* of the manifest, and commits by filling and renaming it. Whoever wants to delete a
+generation deletes its draft first, so that it can no longer commit, and then looks whether it has
+committed already. So a whole checkpoint remains even if two jobs save at once, without locks.
 """
 
-import json
-import os
+import contextlib
 import re
 import secrets
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from roundel._errors import RoundelError
+from roundel.checkpoint import _container
+from roundel.checkpoint._container import CheckpointError, flush, remove
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "roundel-checkpoint.json"
+_LOCK = ".roundel-lock"
 _LARGEST_MANIFEST = 256 << 20
-_OURS = re.compile(r"[0-9a-f]{16}-(\d+\.safetensors|manifest)")
+_OURS = re.compile(r"([0-9a-f]{16})-(\d+\.safetensors|\d+\.partial|manifest)")
+_OTHER_JOB = "Another job is saving to it. Give each job a folder of its own."
 
 Json = dict[str, Any]
 
 
-class CheckpointError(RoundelError):
-    """A checkpoint cannot be written, is damaged or does not fit. Every rank gets it."""
+class Draft:
+    """A save that has not been committed. Rank 0 begins and commits it, and every rank writes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.generation = path, secrets.token_hex(8)
+        # A first save goes to a folder beside `path`, so that a `path` that exists can be loaded.
+        self._first = path.parent / f".{path.name}.partial"
+        self.folder = path if path.exists() else self._first
+        self._manifest = self.folder / f"{self.generation}-manifest"
+
+    @contextlib.contextmanager
+    def begun(self) -> Iterator["Draft"]:
+        """Keep other jobs out, and make room by deleting what killed saves have left."""
+        if self.folder.is_file():
+            raise CheckpointError("It is a file, and a checkpoint is a folder.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with _container.locked(self.folder / _LOCK) as free:
+                if not free:
+                    raise CheckpointError(_OTHER_JOB)
+                if self.folder != self._first and self._first.is_dir():
+                    remove(self._first / MANIFEST)
+                    remove(self._first / _LOCK)
+                    _delete_unused(self._first)
+                _delete_unused(self.folder)
+                self._manifest.touch()
+                yield self
+        finally:
+            with contextlib.suppress(OSError):
+                self._first.rmdir()
+
+    def write(self, rank: int, tensors: dict[str, Tensor]) -> Json:
+        """Write a rank's file, and return its entry in `files`."""
+        stored = {key: _container.stored_form(tensor) for key, tensor in tensors.items()}
+        stored |= {key: torch.view_as_real(x) for key, x in stored.items() if x.is_complex()}
+        file = self.folder / f"{self.generation}-{rank}.safetensors"
+        (scratch := file.with_suffix(".partial")).mkdir()
+        _container.write(file, scratch, stored, None)
+        remove(scratch)
+        return {file.name: {"bytes": file.stat().st_size, "crc32": zlib.crc32(_mapped(file))}}
+
+    def commit(self, content: Json) -> None:
+        """Make `content` the folder's checkpoint, unless it could not be loaded."""
+        text = _container.to_json(VERSION, content, {}).encode()
+        _parse(text)
+        if not self._manifest.exists():
+            raise CheckpointError(_OTHER_JOB)
+        for name, entry in content["files"].items():
+            _check_size(self.folder / name, entry)
+        with self._manifest.open("r+b") as stream:  # This must not create it again.
+            stream.write(text)
+        flush(self._manifest)
+        flush(self.folder)
+        self._manifest.replace(self.folder / MANIFEST)
+        flush(self.folder)
+        with contextlib.suppress(OSError):  # The next save tries again.
+            _delete_unused(self.folder)
+        if self.folder != self.path:
+            self.folder.rename(self.path)
+            remove(self.path / _LOCK)
+            flush(self.path.parent)
+
+    def discard(self) -> None:
+        """Delete this save's files, unless it has been committed."""
+        with contextlib.suppress(OSError):
+            _delete_unused(self.folder, self.generation)
 
 
-def new_generation() -> str:
-    """What the names of one save's files start with."""
-    return secrets.token_hex(8)
-
-
-def _describe(file: Path) -> Json:
-    crc = 0
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 22):
-            crc = zlib.crc32(block, crc)
-        return {"bytes": stream.tell(), "crc32": crc}
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _delete_unused(folder: Path, only: str = "") -> None:
+    """Delete every generation but the manifest's, or `only` one."""
+    generations: dict[str, list[Path]] = {}
+    for file in folder.glob(f"{only}*"):
+        if match := _OURS.fullmatch(file.name):
+            generations.setdefault(match[1], []).append(file)
+        elif _is_old_temporary(file):
+            remove(file)
+    for generation in generations:
+        (folder / f"{generation}-manifest").unlink(missing_ok=True)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        manifest = _manifest_text(folder)  # Not parsed, since it may be damaged or newer.
+    except FileNotFoundError:
+        manifest = b""
+    for generation, files in generations.items():
+        if generation.encode() not in manifest:
+            for file in files:
+                remove(file)
 
 
-def write_tensors(file: Path, tensors: dict[str, Tensor]) -> Json:
-    """Returns the file's entry in the manifest."""
-    stored, storages = {}, set()
-    for key, tensor in tensors.items():
-        tensor = tensor.detach().to_dense().resolve_conj().resolve_neg().cpu().contiguous()
-        if (address := tensor.untyped_storage().data_ptr()) in storages:
-            tensor = tensor.clone()  # safetensors refuses views of one another.
-        storages.add(address)
-        stored[key] = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    file.touch()
-    mode = file.stat().st_mode  # safetensors may replace the file with one that ignores the umask.
-    save_file(stored, file)
-    file.chmod(mode)
-    flush(file)
-    return _describe(file)
+def _is_old_temporary(file: Path) -> bool:
+    """Whether safetensors left `file` in a killed save of version 1. Its first key tells."""
+    if not re.fullmatch(r"\.tmp\w{6}", file.name) or not file.is_file():
+        return False
+    with contextlib.suppress(OSError), file.open("rb") as stream:
+        return bool(re.match(rb'\{"(model/|(optimizer|rank) \d+/|extra[/"])', stream.read(40)[8:]))
+    return False
 
 
-def _crc_of(content: Json) -> int:
-    return zlib.crc32(json.dumps(content).encode())
+def _manifest_text(folder: Path) -> bytes:
+    with (folder / MANIFEST).open("rb") as stream:
+        return stream.read(_LARGEST_MANIFEST + 1)
 
 
-def commit(folder: Path, generation: str, content: Json) -> None:
-    """Make `content` the folder's checkpoint, and remove what earlier saves left."""
-    draft = folder / f"{generation}-manifest"
-    draft.write_text(
-        json.dumps({"version": VERSION, "crc32": _crc_of(content), "content": content})
-    )
-    flush(draft)
-    flush(folder)
-    draft.replace(folder / MANIFEST)
-    flush(folder)
-    for file in folder.iterdir():
-        if _OURS.fullmatch(file.name) and file.name not in content["files"]:
-            file.unlink(missing_ok=True)
+def _parse(text: bytes) -> Json:
+    if len(text) > _LARGEST_MANIFEST:
+        raise CheckpointError(
+            f"{MANIFEST} is over the limit of {_LARGEST_MANIFEST >> 20} MiB. Keep large values "
+            "in tensors or arrays, which are stored outside it."
+        )
+    version, content = _container.from_json(MANIFEST, text, VERSION, {})
+    if not all(map(_OURS.fullmatch, content["files"])):
+        raise CheckpointError(f"{MANIFEST} is damaged: it names files that no save writes.")
+    return {"version": version, **content}
 
 
 def read_manifest(folder: Path) -> Json:
-    file = folder / MANIFEST
-    if not file.is_file():
+    """Its content, with its "version"."""
+    if not (folder / MANIFEST).is_file():
         raise CheckpointError(
             f"It has no {MANIFEST}, so it is incomplete, or not from roundel.checkpoint.save()."
         )
-    if file.stat().st_size > _LARGEST_MANIFEST:
-        raise CheckpointError(f"{MANIFEST} is over the limit of {_LARGEST_MANIFEST >> 20} MiB.")
-    try:
-        manifest = json.loads(file.read_bytes())
-        if manifest["version"] != VERSION:
-            raise CheckpointError(
-                f"It has format version {manifest['version']!r:.40}, and this release reads "
-                f"version {VERSION}. Upgrade Roundel."
-            )
-        content: Json = manifest["content"]
-        if _crc_of(content) != manifest["crc32"]:
-            raise ValueError("its checksum is wrong")
-        if not all(map(_OURS.fullmatch, content["files"])):
-            raise ValueError("it names files that no save writes")
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise CheckpointError(f"{MANIFEST} is damaged: {error}.") from None
-    return content
+    return _parse(_manifest_text(folder))
 
 
-def check_size(folder: Path, name: str, entry: Json) -> None:
-    if not (folder / name).is_file():
+def _check_size(file: Path, entry: Json) -> None:
+    if not file.is_file():
         raise CheckpointError(
-            f"The file {name} is missing. All ranks must see the same folder, with all its files."
+            f"The file {file.name} is missing. All ranks must see the same folder, with all its "
+            "files."
         )
-    if (size := (folder / name).stat().st_size) != entry["bytes"]:
+    if (size := file.stat().st_size) != entry["bytes"]:
         raise CheckpointError(
-            f"The file {name} is truncated or damaged: {size:,} bytes, not {entry['bytes']:,}."
+            f"The file {file.name} is truncated or damaged: {size:,} bytes, not {entry['bytes']:,}."
         )
 
 
-def check_contents(folder: Path, name: str, entry: Json) -> None:
-    if _describe(folder / name) != entry:
-        raise CheckpointError(f"The file {name} is damaged: its checksum is wrong.")
+def _mapped(file: Path) -> Any:
+    size = file.stat().st_size
+    return torch.from_file(str(file), False, size, dtype=torch.uint8, device="cpu").numpy()
 
 
 class Reader:
     """Reads tensors, or slices of them, and touches only the bytes that it needs."""
 
     def __init__(self, folder: Path, content: Json) -> None:
-        self._folder, self._files, self.tensors = folder, content["files"], content["tensors"]
+        self._folder, self.content, self.tensors = folder, content, content["tensors"]
         self._opened: dict[str, Any] = {}
+        self._unverified: dict[str, Any] = {}
 
-    def _piece(self, name: str, key: str) -> Tensor:
-        if name not in self._opened:
-            check_size(self._folder, name, self._files[name])
-            self._opened[name] = safe_open(self._folder / name, "pt")
-        piece: Tensor = self._opened[name].get_tensor(key)  # A view of the mapped file.
-        return torch.view_as_complex(piece) if "complex" in self.tensors[key]["dtype"] else piece
+    def open(self, rank: int, size: int) -> None:
+        """Map all files into memory, where they stay readable if a later save deletes them."""
+        for number, (name, entry) in enumerate(self.content["files"].items()):
+            _check_size(file := self._folder / name, entry)
+            with _container.damaged_on_error(f"The file {name}"):
+                self._opened[name] = safe_open(file, "pt")
+            if number % size == rank:  # The ranks share the work of verifying.
+                self._unverified[name] = _mapped(file)
+
+    def verify(self) -> None:
+        for name in list(self._unverified):
+            if zlib.crc32(self._unverified.pop(name)) != self.content["files"][name]["crc32"]:
+                raise CheckpointError(f"The file {name} is damaged: its checksum is wrong.")
 
     def read(self, key: str, dim: int | None = None, span: range | None = None) -> Tensor:
         """A new tensor with `span` of axis `dim`, or with everything."""
         entry, parts = self.tensors[key], []
         for name, begin, end in entry["pieces"]:
-            piece = self._piece(name, key)
+            piece: Tensor = self._opened[name].get_tensor(key)  # A view of the mapped file.
+            piece = torch.view_as_complex(piece) if "complex" in entry["dtype"] else piece
             if dim is not None and span is not None:
                 low, high = span.start, span.stop
                 if dim == entry["dim"]:

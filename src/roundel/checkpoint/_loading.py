@@ -3,27 +3,32 @@
 import errno
 import functools
 import os
-from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from roundel._log import log
 from roundel._training import master
-from roundel.checkpoint import _format, _tree
-from roundel.checkpoint._common import Optimizers, Session, listed, named_groups, stored_name
-from roundel.checkpoint._format import CheckpointError, Json
-from roundel.nn._sharded.layer import Shard, sharded_layers
+from roundel.checkpoint import _format, _names, _optimizers, _tree
+from roundel.checkpoint._container import CheckpointError
+from roundel.checkpoint._format import Json, Reader
+from roundel.checkpoint._session import Optimizers, Session, differences, listed, some_of
+from roundel.nn import _nested
+from roundel.nn._sharded.layer import ShardedLayer, sharded_layers
 from roundel.nn._sharded.layout import Layout
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
     """Restore `model` and any optimizers from the folder `path`, and return the saved `extra`.
 
     Every rank must call this, and see that folder. The number of ranks need not be the one that
-    saved, and `nn.Linear` may stand in the place of a sharded layer, or the reverse. A sharded
-    layer that was cut for an earlier job is cut for this one. Nothing is unpickled.
+    saved, and `nn.Linear` may stand in the place of a sharded layer, or the reverse. A layer that
+    was sharded for an earlier job is sharded for this one. Nothing is unpickled.
 
     Raises:
         FileNotFoundError: If `path` does not exist.
@@ -33,53 +38,104 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     session = Session("load", path)
     if not session.on_rank_0(session.path.exists):
         raise FileNotFoundError(errno.ENOENT, "There is no checkpoint", str(session.path))
-    content = session.on_rank_0(lambda: _format.read_manifest(session.path))
-    layouts = {x: Layout.of(x._layout.spread, x._label) for x in sharded_layers(model)}
-    shards = {
-        getattr(layer, name): shard
-        for layer, layout in layouts.items()
-        for name, shard in layer._shards(layout).items()
-    }
-    plan = _Plan(session, content, model, shards)
-    session.step(plan.verify)
+    reader = _open(session)
+    session.step(reader.verify)
+    plan = _Plan(session, reader, model)
     session.step(lambda: plan.read(optimizers))
-    for layer, layout in layouts.items():
-        if layout.token != layer._layout.token:
-            layer._reshard(layout)
-    weights = model.state_dict()  # For its metadata, which tells modules their versions.
-    weights.update(plan.weights)
-    model.load_state_dict(weights)
-    for target, state in zip(optimizers, plan.states, strict=True):
-        target.load_state_dict(state)
+    try:
+        session.step(plan.apply_to_model)
+    except CheckpointError:
+        plan.undo()
+        raise
+    session.step(lambda: plan.apply_to_optimizers(optimizers))
     return plan.extra
+
+
+def _open(session: Session) -> Reader:
+    """All ranks open one checkpoint. They start again if another job replaces it meanwhile."""
+    read_manifest = functools.partial(_format.read_manifest, session.path)
+    content = session.on_rank_0(read_manifest)
+    while True:
+        reader = Reader(session.path, content)
+        try:
+            session.step(functools.partial(reader.open, session.rank, session.size))
+            return reader
+        except CheckpointError:
+            content = session.on_rank_0(read_manifest)
+            if content["files"] == reader.content["files"]:
+                raise
+
+
+def _has_load_hook(module: nn.Module) -> bool:
+    """Whether `module` may accept other names or shapes than those of its `state_dict()`."""
+    strict = nn.Module, nn.BatchNorm1d, ShardedLayer
+    overridden = all(
+        type(module)._load_from_state_dict is not x._load_from_state_dict for x in strict
+    )
+    hooks = len(module._load_state_dict_pre_hooks) + len(module._load_state_dict_post_hooks)
+    # Lazy modules and activation-checkpoint wrappers have one hook of PyTorch's own.
+    return overridden or hooks > (
+        "_load_hook" in vars(module) or _names.RECOMPUTED in module._modules
+    )
 
 
 class _Plan:
     """What one rank will load."""
 
-    def __init__(
-        self, session: Session, content: Json, model: nn.Module, shards: dict[Tensor, Shard]
-    ) -> None:
-        self._session, self._content, self._model, self._shards = session, content, model, shards
-        self.weights: dict[str, Any] = {}
-        self.states: list[dict[str, Any]] = []
-        self.extra: Any = None
-
-    def verify(self) -> None:
-        """The ranks share the work, so that each file is read through once."""
-        session = self._session
-        for name, entry in list(self._content["files"].items())[session.rank :: session.size]:
-            _format.check_size(session.path, name, entry)
-            _format.check_contents(session.path, name, entry)
+    def __init__(self, session: Session, reader: Reader, model: nn.Module) -> None:
+        self._session, self._reader, self._model = session, reader, model
+        self._content = reader.content
+        self._layouts = {x: Layout.of(x._layout.spread, x._label) for x in sharded_layers(model)}
+        self._shards = {
+            getattr(layer, name): shard
+            for layer, layout in self._layouts.items()
+            for name, shard in layer._shards(layout).items()
+        }
+        self._old_layouts = {layer: layer._layout for layer in self._layouts}
+        self._renamed: dict[str, str] = {}  # The stored names for those of version 1.
+        self._values: dict[Tensor, Tensor] = {}  # For parameters that only an optimizer has.
+        self._backup: Any = None
 
     def read(self, optimizers: list[Optimizer]) -> None:
-        self._reader = _format.Reader(self._session.path, self._content)
-        self._read_weights()
+        for layer in self._layouts:
+            layer._check_shapes()
+        self._weights = self._read_weights()
         saved = len(self._content["optimizers"])
         if optimizers and len(optimizers) != saved:
             raise CheckpointError(f"It holds {saved} optimizers, and {len(optimizers)} were given.")
-        self.states = [self._read_state(*numbered) for numbered in enumerate(optimizers)]
-        self.extra = _tree.decode(self._content["extra"], self._reader.read)
+        self._states = [self._read_state(*numbered) for numbered in enumerate(optimizers)]
+        self.extra = self._decode(self._content["extra"])
+
+    def apply_to_model(self) -> None:
+        self._load_weights(self._layouts, self._weights, self._content.get("versions", {}))
+
+    def undo(self) -> None:
+        if self._backup is not None:
+            self._load_weights(self._old_layouts, self._backup, {})
+
+    def _load_weights(
+        self, layouts: dict[ShardedLayer, Layout], weights: Json, versions: Json
+    ) -> None:
+        model = self._model
+        for layer, layout in layouts.items():
+            if layout.token != layer._layout.token:
+                layer._reshard(layout)
+        state: Any = model.state_dict()  # For its metadata, which tells modules what was saved.
+        state.clear()
+        state.update(weights)
+        for key, metadata in getattr(state, "_metadata", {}).items():
+            if version := versions.get(_names.stored_name(model, key)):
+                metadata["version"] = version
+        # A model that was built in inference mode can be written to only in that mode.
+        tensors = [x for x in (*model.parameters(), *model.buffers()) if not is_lazy(x)]
+        with torch.inference_mode(any(x.is_inference() for x in tensors)), torch.no_grad():
+            model.load_state_dict(state)
+
+    def apply_to_optimizers(self, optimizers: list[Optimizer]) -> None:
+        for parameter, value in self._values.items():
+            parameter.copy_(value)
+        for optimizer, state in zip(optimizers, self._states, strict=True):
+            optimizer.load_state_dict(state)
 
     def _sections(self, number: int | None) -> tuple[Json, Json]:
         """The shared and this rank's own entries, of the model or of an optimizer."""
@@ -87,86 +143,120 @@ class _Plan:
         shared, *local = (x["model"] if number is None else x["states"][number] for x in everyone)
         if len(local) == self._session.size:
             return shared, local[self._session.rank]
-        if names := {name for section in local for name in section}:
+        if names := {name or "the optimizer" for section in local for name in section}:
             raise CheckpointError(
                 f"Each of {len(local)} ranks saved its own {'' if number is None else 'state of '}"
-                f"{_some(names)}, which cannot be divided among {self._session.size}."
+                f"{some_of(names)}, which cannot be divided among {self._session.size}."
             )
         return shared, {}
 
-    def _read_weights(self) -> None:
-        shared, local = self._sections(None)
-        current, trees = self._model.state_dict(keep_vars=True), shared | local
-        _require_same("the model", set(map(stored_name, current)), trees)
-        for name, value in current.items():
-            tree, shard = trees[stored_name(name)], None
-            if isinstance(value, Tensor) and not name.endswith("_extra_state"):
-                if value.is_meta:
-                    raise CheckpointError(f'"{name}" is on the meta device. Call to_empty() first.')
-                shard, saved = (
-                    self._shards.get(value),
-                    self._reader.tensors[tree["tensor"]]["shape"],
+    def _read_weights(self) -> Json:
+        model, (shared, local) = self._model, self._sections(None)
+        current = model.state_dict(keep_vars=True)
+        keys = {_names.stored_name(model, key): key for key in current}
+        if self._content["version"] == 1:
+            self._renamed = _names.from_version_1(model, shared | local, current)
+        trees = {self._renamed.get(name, name): tree for name, tree in (shared | local).items()}
+        faults = {
+            name: self._fault(name, current[keys[name]], trees[name])
+            for name in keys.keys() & trees
+        }
+        misfits = (keys.keys() ^ trees.keys()) | {name for name in faults if faults[name]}
+        # Whether a load hook mends a misfit is known only after it has run.
+        modules = model.named_modules(remove_duplicate=False)
+        hooked = [_names.stored_name(model, key) for key, x in modules if _has_load_hook(x)]
+        prefixes = tuple(name and f"{name}." for name in hooked)
+        if certain := {name for name in misfits if not name.startswith(prefixes)}:
+            fault = differences("the model", certain & keys.keys(), certain & trees.keys())
+            raise CheckpointError(fault or next(faults[n] for n in keys if n in certain))
+        if misfits:
+            self._backup = _nested.replace(
+                model.state_dict(),
+                lambda x: x if is_lazy(x) else x.to("cpu", copy=True),
+                "the model",
+            )
+        weights = {}
+        for name, tree in trees.items():
+            key = keys.get(name) or _names.state_dict_key(model, name)
+            weights[key] = self._decode(tree, None if name in misfits else current[key])
+        return weights
+
+    def _fault(self, name: str, value: Any, tree: Any) -> str | None:
+        """Why the saved `tree` does not fit the model's `value`."""
+        if not isinstance(value, Tensor) or name.endswith("_extra_state"):
+            return None
+        if value.is_meta:
+            raise CheckpointError(f'"{name}" is on the meta device. Call to_empty() first.')
+        saved = self._reader.tensors[tree.get("sparse", [tree])[0]["tensor"]]["shape"]
+        if is_lazy(value):
+            return None
+        shape = self._shards[value].whole(value.shape) if value in self._shards else value.shape
+        return (
+            None
+            if saved == list(shape)
+            else (
+                f'"{name}" has the shape {tuple(saved)} in it, and {tuple(shape)} in the model. '
+                "Build the model with the sizes that it was saved with."
+            )
+        )
+
+    def _decode(self, tree: Any, owner: Any = None) -> Any:
+        """If `owner` is a shard, each tensor is read as the same shard."""
+        if not isinstance(owner, Tensor) or not (shard := self._shards.get(owner)):
+            return _tree.decode(tree, self._reader.read)
+
+        def fetch(key: str) -> Tensor:
+            shape = self._reader.tensors[key]["shape"]
+            if shape == shard.whole(owner.shape):
+                return self._reader.read(key, shard.dim, shard.span)
+            if shape and len(shard.span) < shard.length:
+                raise CheckpointError(
+                    f'"{key}" has the shape {tuple(shape)}, which is not its parameter\'s, so it '
+                    "cannot be sharded. Load the model without the optimizer."
                 )
-                if saved != (shape := shard.whole(value.shape) if shard else list(value.shape)):
-                    raise CheckpointError(
-                        f'"{name}" has the shape {tuple(saved)} in it, and {tuple(shape)} in the '
-                        "model. Build the model with the sizes that it was saved with."
-                    )
-            self.weights[name] = _tree.decode(tree, functools.partial(self._fetch, value, shard))
-
-    def _fetch(self, owner: Tensor, shard: Shard | None, key: str) -> Tensor:
-        if not shard or not (shape := self._reader.tensors[key]["shape"]):
             return self._reader.read(key)
-        if shape != shard.whole(owner.shape):
-            if len(shard.span) == shard.length:
-                return self._reader.read(key)
-            raise CheckpointError(
-                f'"{key}" has the shape {tuple(shape)}, which is not its parameter\'s, so it '
-                "cannot be cut into shards. Load the model without the optimizer."
-            )
-        return self._reader.read(key, shard.dim, shard.span)
 
-    def _read_state(self, number: int, optimizer: Optimizer) -> dict[str, Any]:
-        saved, named = self._content["optimizers"][number], named_groups(self._model, optimizer)
-        theirs = f"{saved['class']} with {len(saved['groups'])} parameter groups"
-        if theirs != (ours := f"{type(optimizer).__name__} with {len(named)} parameter groups"):
-            raise CheckpointError(f"Its optimizer is {theirs}, and the one given is {ours}.")
-        shared, local = self._sections(number)
-        states: dict[int, Any] = {}
-        groups, count = [], 0
-        for position, (parameters, group) in enumerate(zip(named, saved["groups"], strict=True)):
-            _require_same(f"group {position} of the optimizer", parameters, group["parameters"])
-            for index, (name, parameter) in enumerate(parameters.items(), count):
-                if name in local:
-                    states[index] = _tree.decode(local[name], self._reader.read)
-                elif name in shared:
-                    fetch = functools.partial(self._fetch, parameter, self._shards.get(parameter))
-                    states[index] = _tree.decode(shared[name], fetch)
-            options = _tree.decode(group["options"], self._reader.read)
-            groups.append(
-                options | {"params": list(range(count, count := count + len(parameters)))}
+        return _tree.decode(tree, fetch)
+
+    def _read_state(self, number: int, optimizer: Optimizer) -> Any:
+        saved, ours = self._content["optimizers"][number], type(optimizer).__name__
+        if saved["class"] != ours:
+            raise CheckpointError(
+                f"Its optimizer is {saved['class']}, and the one given is {ours}."
             )
-        if not getattr(optimizer, "_masters", None):
-            dropped = [state.pop(master.KEY) for state in states.values() if master.KEY in state]
+        named = _names.parameters(self._model)
+        named |= _optimizers.outside_model(optimizer, named)
+        shared, local = self._sections(number)
+        entries = {name: self._decode(tree) for name, tree in local.items()}
+        for name in shared.keys() - local.keys():
+            entries[name] = self._decode(shared[name], named.get(self._stored_name(name)))
+        if self._content["version"] == 1:
+            entries = self._from_version_1(entries, saved["groups"])
+        outline = _optimizers.Outline(*entries.pop(_optimizers.OUTLINE))
+        states = {named[name]: state for name, state in entries.items() if name in named}
+        self._values |= {
+            p: s[_optimizers.VALUE] for p, s in states.items() if _optimizers.VALUE in s
+        }
+        if not any(getattr(x, "_masters", None) for x in _optimizers.with_inner(optimizer)):
+            items = [x for state in states.values() for x in state.values() if isinstance(x, dict)]
+            dropped = [item.pop(master.KEY) for item in items if master.KEY in item]
             if dropped and self._session.rank == 0:
                 log.warning(
                     "The checkpoint %s has master weights, and the optimizer keeps none. To "
                     "restore them, wrap it with master_weights=True before loading.",
                     self._session.path,
                 )
-        return {"state": states, "param_groups": groups}
+        return _optimizers.join(optimizer, outline, states, named)
 
+    def _stored_name(self, name: str) -> str:
+        return self._renamed.get(_names.stored_name(None, name), name)
 
-def _some(names: Collection[str]) -> str:
-    first = ", ".join(f'"{name}"' for name in sorted(names)[:5])
-    return first if len(names) <= 5 else f"{first} and {len(names) - 5} more"
-
-
-def _require_same(what: str, ours: Collection[str], saved: Collection[str]) -> None:
-    faults = []
-    if absent := set(ours) - set(saved):
-        faults.append(f"It lacks {_some(absent)}, which {what} has.")
-    if surplus := set(saved) - set(ours):
-        faults.append(f"It has {_some(surplus)}, which {what} lacks.")
-    if faults:
-        raise CheckpointError(" ".join(faults))
+    def _from_version_1(self, states: Json, groups: list[Json]) -> Json:
+        groups = [
+            self._decode(group["options"])
+            | {"params": [*map(self._stored_name, group["parameters"])]}
+            for group in groups
+        ]
+        outline = {"state": {}, "param_groups": groups}, [()], [(("state",), (), False)]
+        entries: Json = {self._stored_name(name): {0: state} for name, state in states.items()}
+        return entries | {_optimizers.OUTLINE: outline}

@@ -1,20 +1,26 @@
-"""Each rank writes what it alone holds, and then rank 0 commits the manifest."""
+"""Each rank collects and writes what it alone holds, and then rank 0 commits the manifest."""
 
+import contextlib
 import functools
 import os
-from pathlib import Path
+import zlib
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from roundel._errors import name_ranks
 from roundel._training.locality import locality_of
-from roundel.checkpoint import _format, _tree
-from roundel.checkpoint._common import Optimizers, Session, listed, named_groups, stored_name
-from roundel.checkpoint._format import CheckpointError, Json
+from roundel.checkpoint import _names, _optimizers, _tree
+from roundel.checkpoint._container import CheckpointError
+from roundel.checkpoint._format import Draft, Json
+from roundel.checkpoint._session import Optimizers, Session, listed
+from roundel.nn import _nested
 from roundel.nn._sharded.layer import Shard, sharded_layers
 
 
+@torch.inference_mode(False)
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,
@@ -29,106 +35,112 @@ def save(
     scheduler's `state_dict()`: tensors, numbers and strings, in lists, tuples and dicts.
 
     Raises:
-        CheckpointError: On every rank, if one cannot write. The previous checkpoint stands.
+        CheckpointError: On every rank, if one cannot write, if another job is saving to `path`,
+            or if the result could not be loaded. The previous checkpoint stands.
+        MismatchError: On every rank, if weights that should be equal on all ranks are not.
     """
     optimizers = listed(model, optimizer)
     session = Session("save", path)
-    folder, generation = session.on_rank_0(lambda: _prepare(session.path))
-    file = folder / f"{generation}-{session.rank}.safetensors"
-    try:
-        shares = session.step(lambda: _Share(session.rank, file, model).write(optimizers, extra))
-        content = session.on_rank_0(lambda: _join(folder, shares))
-    except CheckpointError:
-        file.unlink(missing_ok=True)
-        raise
-    session.on_rank_0(lambda: _commit(folder, generation, content, session.path))
+    share = _Share(session.rank, model)
+    session.step(lambda: share.collect(optimizers, extra))
+    _write(session, share)
 
 
-def _prepare(path: Path) -> tuple[Path, str]:
-    """A first save goes to a folder beside `path`, so that a `path` that exists can be loaded."""
-    if path.exists() and not path.is_dir():
-        raise CheckpointError("It is a file, and a checkpoint is a folder.")
-    folder = path if path.exists() else path.with_name(f".{path.name}.partial")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder, _format.new_generation()
-
-
-def _commit(folder: Path, generation: str, content: Json, path: Path) -> None:
-    _format.commit(folder, generation, content)
-    if folder != path:
-        folder.rename(path)
-        _format.flush(path.parent)
+def _write(session: Session, share: "_Share") -> None:
+    """Everything that touches the disk. It needs neither the model nor the optimizers."""
+    with contextlib.ExitStack() as stack:
+        draft = session.on_rank_0(lambda: stack.enter_context(Draft(session.path).begun()))
+        try:
+            parts = session.step(lambda: share.write(draft))
+            session.on_rank_0(lambda: draft.commit(_join(parts)))
+        except BaseException:
+            draft.discard()
+            raise
 
 
 class _Share:
-    """One rank's file, and its part of the manifest."""
+    """The tensors that one rank writes, and its part of the manifest."""
 
-    def __init__(self, rank: int, file: Path, model: nn.Module) -> None:
-        self._rank, self._file, self._model = rank, file, model
+    def __init__(self, rank: int, model: nn.Module) -> None:
+        self._rank, self._model = rank, model
         self._keys: dict[Tensor, str] = {}  # Tied weights are stored once.
         self._taken: set[str] = set()
         self._tensors: dict[str, Tensor] = {}
-        self._entries: Json = {}
-        self._shards: dict[
-            Tensor, tuple[Shard, bool]
-        ] = {}  # And whether this rank writes the shard.
-        for layer in sharded_layers(model):
-            layout = layer._layout
-            layout.require_current(layer._label)
-            writes = layout.replicas is None or layout.replicas.rank() == 0
-            self._shards |= {
-                getattr(layer, n): (shard, writes) for n, shard in layer._shards().items()
-            }
+        self._part: Json = {"tensors": {}}
+        self._shards: dict[Tensor, Shard] = {}
+        self._written_by_replica: set[Tensor] = set()
 
-    def write(self, optimizers: list[Optimizer], extra: Any) -> Json:
+    def collect(self, optimizers: list[Optimizer], extra: Any) -> None:
+        model = self._model
+        for layer in sharded_layers(model):
+            layer._layout.require_current(layer._label)
+            layer._check_shapes()
+            shards = {getattr(layer, name): shard for name, shard in layer._shards().items()}
+            self._shards |= shards
+            if (replicas := layer._layout.replicas) and replicas.rank():
+                self._written_by_replica.update(shards)
         shared: Json = {"model": {}, "states": [{} for _ in optimizers]}
         local: Json = {"model": {}, "states": [{} for _ in optimizers]}
-        for name, value in self._model.state_dict(keep_vars=True).items():
-            is_local, tree = self._encode(value, f"model/{stored_name(name)}", value, [])
-            (local if is_local else shared)["model"][stored_name(name)] = tree
-        described = []
+        for key, value in model.state_dict(keep_vars=True).items():
+            name = _names.stored_name(model, key)
+            is_local = self._is_local(value, value)
+            tree = self._encode(value, f"model/{name}", value, is_local)
+            (local if is_local else shared)["model"][name] = tree
         for number, optimizer in enumerate(optimizers):
-            groups: list[Json] = []
-            saved = optimizer.state_dict()
-            named = named_groups(self._model, optimizer)
-            for parameters, group in zip(named, saved["param_groups"], strict=True):
-                for (name, parameter), index in zip(
-                    parameters.items(), group["params"], strict=True
-                ):
-                    if (state := saved["state"].get(index)) is not None:
-                        path = f"optimizer {number}/{name}"
-                        is_local, tree = self._encode(state, path, parameter, [*state.values()])
-                        (local if is_local else shared)["states"][number][name] = tree
-                options = {k: v for k, v in group.items() if k not in ("params", "param_names")}
-                tree = self._encode(options, f"optimizer {number}/group {len(groups)}", None, [])[1]
-                groups.append({"parameters": list(parameters), "options": tree})
-            described.append({"class": type(optimizer).__name__, "groups": groups})
-        share: Json = {"local": local, "tensors": self._entries, "files": {}}
+            for name, state, owner, is_local in self._entries_of(optimizer):
+                tree = self._encode(state, f"optimizer {number}/{name}", owner, is_local)
+                (local if is_local else shared)["states"][number][name] = tree
+        classes = [{"class": type(optimizer).__name__} for optimizer in optimizers]
+        named = _names.parameters(model)
+        shapes = {name: p.shape for name, p in named.items() if locality_of(p) is None}
+        layout = repr((sorted(shared["model"]), sorted(shapes.items()), classes))
+        self._part |= {"local": local, "checksum": zlib.crc32(layout.encode())}
         if self._rank == 0:
-            extra = self._encode(extra, "extra", None, [])[1]
-            share |= {"shared": shared, "optimizers": described, "extra": extra}
-        if self._tensors:
-            share["files"][self._file.name] = _format.write_tensors(self._file, self._tensors)
-        return share
+            versions = {
+                _names.stored_name(model, key): module._version
+                for key, module in model.named_modules(remove_duplicate=False)
+                if not _names.wrapped_child(module)
+            }
+            self._part |= {"shared": shared, "optimizers": classes, "versions": versions}
+            self._part["extra"] = self._encode(extra, "extra", None, False)
 
-    def _encode(self, value: Any, path: str, owner: Any, state: list[Any]) -> tuple[bool, Any]:
-        """Whether `value`, which is `owner` or its state, is this rank's alone; and its tree."""
-        shard, writes, is_local = None, self._rank == 0, False
-        if isinstance(owner, Tensor) and owner in self._shards:
-            shard, writes = self._shards[owner]
-            # State of another shape, such as Adafactor's, cannot be cut again.
-            is_local = any(
-                isinstance(x, Tensor) and x.shape not in ((), owner.shape) for x in state
-            )
-        elif isinstance(owner, Tensor):
-            is_local = locality_of(owner) is not None
+    def _entries_of(self, optimizer: Optimizer) -> list[tuple[str, Any, Tensor | None, bool]]:
+        """Each entry's name, its value, its parameter, and whether it is this rank's alone."""
+        named = _names.parameters(self._model)
+        outside = _optimizers.outside_model(optimizer, named)
+        names = {parameter: name for name, parameter in reversed((named | outside).items())}
+        outline, states = _optimizers.split(optimizer, names)
+        for parameter in outside.values():
+            states[parameter][_optimizers.VALUE] = parameter
+        # Tensors that belong to no known parameter may have been computed from this rank's own.
+        is_local = any(map(locality_of, _optimizers.parameters(optimizer))) and any(
+            tensor.numel() != 1 for _, tensor in _nested.tensors(outline.rest, "the optimizer")
+        )
+        entries = [(names[p], state, p, self._is_local(p, state)) for p, state in states.items()]
+        return [*entries, (_optimizers.OUTLINE, outline, None, is_local)]
+
+    def _is_local(self, owner: Any, value: Any) -> bool:
+        """Whether `value`, which is `owner` or its optimizer state, is this rank's alone."""
+        if not isinstance(owner, Tensor):
+            return False
+        if owner not in self._shards:
+            return locality_of(owner) is not None
+        # State of another shape, such as Adafactor's, cannot be sharded again.
+        return any(x.shape not in ((), owner.shape) for _, x in _nested.tensors(value, "state"))
+
+    def _encode(self, value: Any, path: str, owner: Any, is_local: bool) -> Any:
+        shard, writes = None, self._rank == 0
         if is_local:
-            shard, writes, path = None, True, f"rank {self._rank}/{path}"
-        return is_local, _tree.encode(value, path, functools.partial(self._store, shard, writes))
+            writes, path = True, f"rank {self._rank}/{path}"
+        elif isinstance(owner, Tensor) and owner in self._shards:
+            shard, writes = self._shards[owner], owner not in self._written_by_replica
+        return _tree.encode(value, path, functools.partial(self._store, shard, writes))
 
     def _store(self, shard: Shard | None, writes: bool, key: str, tensor: Tensor) -> str:
         if tensor in self._keys:
             return self._keys[tensor]
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise CheckpointError(f'"{key}" has no values yet: it is lazy, or on the meta device.')
         while key in self._taken:
             key += "'"
         self._keys[tensor] = key
@@ -137,27 +149,32 @@ class _Share:
             shard, writes = None, self._rank == 0
         if writes:
             self._tensors[key] = tensor
-            span = shard.span if shard else range(0)
-            self._entries[key] = {
+            self._part["tensors"][key] = {
                 "shape": shard.whole(tensor.shape) if shard else list(tensor.shape),
                 "dtype": str(tensor.dtype).removeprefix("torch."),
                 "dim": shard.dim if shard else None,
-                "pieces": [[self._file.name, span.start, span.stop]],
+                "span": (shard.span.start, shard.span.stop) if shard else (0, 0),
             }
         return key
 
+    def write(self, draft: Draft) -> Json:
+        files = draft.write(self._rank, self._tensors) if self._tensors else {}
+        return self._part | {"files": files}
 
-def _join(folder: Path, shares: list[Json]) -> Json:
+
+def _join(parts: list[Json]) -> Json:
     """The manifest's content, once rank 0 has seen that nothing is missing from it."""
-    files = {name: entry for share in shares for name, entry in share["files"].items()}
-    for name, entry in files.items():
-        _format.check_size(folder, name, entry)
+    advice = "Every rank must pass the same model and optimizers."
+    checksums = [part.pop("checksum") for part in parts]
+    if others := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
+        raise CheckpointError(f"Names or shapes on {name_ranks(others)} are not rank 0's. {advice}")
     tensors: dict[str, Json] = {}
-    for share in shares:
-        for key, entry in share["tensors"].items():
+    for part in parts:
+        for key, entry in part["tensors"].items():
+            piece = [*part["files"], *entry.pop("span")]
             first = tensors.setdefault(key, entry | {"pieces": []})
             if entry["shape"] == first["shape"]:
-                first["pieces"] += entry["pieces"]
+                first["pieces"].append(piece)
     for key, entry in tensors.items():
         if (dim := entry["dim"]) is not None:
             entry["pieces"].sort(key=lambda piece: piece[1:])
@@ -165,6 +182,7 @@ def _join(folder: Path, shares: list[Json]) -> Json:
             if [0, *stops] != [*starts, entry["shape"][dim]]:
                 raise CheckpointError(
                     f'The ranks\' parts of "{key}" do not add up to its shape {entry["shape"]}. '
-                    "Every rank must pass the same model and optimizers."
+                    f"{advice}"
                 )
-    return shares[0] | {"files": files, "tensors": tensors, "local": [s["local"] for s in shares]}
+    files = {name: entry for part in parts for name, entry in part["files"].items()}
+    return parts[0] | {"files": files, "tensors": tensors, "local": [p["local"] for p in parts]}

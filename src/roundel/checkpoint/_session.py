@@ -1,17 +1,17 @@
-"""What saving and loading share: names for a model's parts, and steps that fail on all ranks."""
+"""What saving and loading share: their arguments, and steps that fail on all ranks or on none."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from roundel._collectives.objects import allgather_object
 from roundel._errors import by_rank
 from roundel._job import lifecycle
-from roundel.checkpoint._format import CheckpointError
+from roundel.checkpoint._container import CheckpointError
 
 T = TypeVar("T")
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -61,7 +61,7 @@ def listed(model: nn.Module, optimizers: Optimizers) -> list[Optimizer]:
         )
     given = optimizers if isinstance(optimizers, Sequence) else [optimizers]
     for optimizer in given:
-        if not isinstance(optimizer, Optimizer | None):
+        if optimizer is not None and not hasattr(optimizer, "param_groups"):
             raise TypeError(
                 f"A checkpoint takes optimizers, not a {type(optimizer).__name__}. The "
                 "state_dict() of a scheduler or a scaler goes in `extra`."
@@ -69,20 +69,16 @@ def listed(model: nn.Module, optimizers: Optimizers) -> list[Optimizer]:
     return [optimizer for optimizer in given if optimizer is not None]
 
 
-def stored_name(name: str) -> str:
-    """The same whether or not the module went through `torch.compile`."""
-    return name.replace("_orig_mod.", "")
+def some_of(names: Collection[str]) -> str:
+    first = ", ".join(f'"{name}"' for name in sorted(names)[:5])
+    return first if len(names) <= 5 else f"{first} and {len(names) - 5} more"
 
 
-def named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tensor]]:
-    """The parameters of each group by name, since their numbers change with the grouping."""
-    names: dict[Tensor, str] = {p: stored_name(name) for name, p in model.named_parameters()}
-    for number, group in enumerate(optimizer.param_groups):
-        for parameter in group["params"]:
-            if parameter not in names:
-                raise CheckpointError(
-                    f"Group {number} of the optimizer has a parameter of shape "
-                    f"{tuple(parameter.shape)} that is not in the model. Pass an nn.ModuleDict of "
-                    "everything that it trains."
-                )
-    return [{names[p]: p for p in group["params"]} for group in optimizer.param_groups]
+def differences(what: str, ours: Collection[str], saved: Collection[str]) -> str:
+    """Empty if `what` has the names that the checkpoint has."""
+    faults = []
+    if absent := set(ours) - set(saved):
+        faults.append(f"It lacks {some_of(absent)}, which {what} has.")
+    if surplus := set(saved) - set(ours):
+        faults.append(f"It has {some_of(surplus)}, which {what} lacks.")
+    return " ".join(faults)

@@ -1,8 +1,8 @@
 """Nested values as JSON, so that loading them runs no code.
 
 None, booleans, numbers, strings and lists stand for themselves. Anything else is an object with
-one key that names its kind: "tensor" and "array" hold a key among the stored tensors, "tuple" a
-list, and "dict" and "counter" a list of pairs.
+one key that names its kind. "tensor" and "array" hold a key among the stored tensors. The other
+kinds hold a list, from which `_BUILDERS` makes the value.
 """
 
 import collections
@@ -13,9 +13,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roundel.checkpoint._format import CheckpointError
+from roundel.checkpoint._container import CheckpointError
 
-_DEEPEST = 64
+DEEPEST = 64
+_SPARSE = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
+_CONSTANTS = {str(x): x for x in vars(torch).values() if type(x) in (torch.dtype, torch.layout)}
+_BUILDERS: dict[str, Callable[[list[Any]], Any]] = {
+    "tuple": tuple,
+    "dict": dict,
+    "counter": lambda pairs: collections.Counter(dict(pairs)),
+    # Version 2 added the rest.
+    "set": set,
+    "deque": lambda parts: collections.deque(*parts),
+    "complex": lambda parts: complex(*parts),
+    "bytes": lambda parts: parts[0].tobytes(),
+    "constant": lambda parts: _CONSTANTS[parts[0]],
+    "device": lambda parts: torch.device(*parts),
+    "sparse": lambda parts: parts[0].to_sparse(layout=parts[1], dense_dim=parts[2]),
+}
 
 
 def encode(value: Any, path: str, store: Callable[[str, Tensor], str], depth: int = 0) -> Any:
@@ -24,22 +39,42 @@ def encode(value: Any, path: str, store: Callable[[str, Tensor], str], depth: in
     def child(item: Any, name: object) -> Any:
         return encode(item, f"{path}/{name}", store, depth + 1)
 
-    if depth > _DEEPEST:
-        raise CheckpointError(f'"{path:.80}..." is nested more than {_DEEPEST} deep.')
-    if isinstance(value, np.number | np.bool_):
-        value = value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, Tensor):
-        return {"tensor": store(path, value)}
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return {"array": store(path, torch.from_numpy(value.copy()))}
-    if isinstance(value, list | tuple):
-        items = [child(item, index) for index, item in enumerate(value)]
-        return items if isinstance(value, list) else {"tuple": items}
-    if isinstance(value, Mapping):
-        kind = "counter" if isinstance(value, collections.Counter) else "dict"
-        return {kind: [[child(key, key), child(item, key)] for key, item in value.items()]}
+    def children(*items: Any) -> list[Any]:
+        return [child(item, index) for index, item in enumerate(items)]
+
+    if depth > DEEPEST:
+        raise CheckpointError(f'"{path:.80}..." is nested more than {DEEPEST} deep.')
+    match value.item() if isinstance(value, np.number | np.bool_) else value:
+        case None | bool() | int() | float() | str() as plain:
+            return plain
+        case Tensor() if value.layout in _SPARSE:
+            return {
+                "sparse": [
+                    {"tensor": store(path, value)},
+                    *children(value.layout, value.dense_dim()),
+                ]
+            }
+        case Tensor():
+            return {"tensor": store(path, value)}
+        case np.ndarray() if value.dtype.kind in "biufc":
+            return {"array": store(path, torch.from_numpy(value.copy()))}
+        case list():
+            return children(*value)
+        case tuple() | set():
+            return {"set" if isinstance(value, set) else "tuple": children(*value)}
+        case Mapping():
+            kind = "counter" if isinstance(value, collections.Counter) else "dict"
+            return {kind: [[child(key, key), child(item, key)] for key, item in value.items()]}
+        case collections.deque():
+            return {"deque": [children(*value), value.maxlen]}
+        case complex():
+            return {"complex": children(value.real, value.imag)}
+        case bytes():
+            return {"bytes": children(np.frombuffer(value, np.uint8))}
+        case torch.dtype() | torch.layout() if str(value) in _CONSTANTS:
+            return {"constant": [str(value)]}
+        case torch.device():
+            return {"device": [str(value)]}
     raise CheckpointError(
         f'"{path}" is a {type(value).__name__}. A checkpoint holds tensors, arrays, numbers, '
         "strings, None, and lists, tuples and dicts of them: pass its state_dict(), if it has one."
@@ -52,12 +87,9 @@ def decode(tree: Any, fetch: Callable[[str], Tensor]) -> Any:
             return fetch(key)
         case {"array": key}:
             return fetch(key).numpy()
-        case {"tuple": items}:
-            return tuple(decode(items, fetch))
-        case {"dict": pairs}:
-            return dict(decode(pairs, fetch))
-        case {"counter": pairs}:
-            return collections.Counter(dict(decode(pairs, fetch)))
+        case dict():
+            ((kind, parts),) = tree.items()
+            return _BUILDERS[kind](decode(parts, fetch))
         case list():
             return [decode(item, fetch) for item in tree]
     return tree

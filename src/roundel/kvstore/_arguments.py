@@ -137,8 +137,9 @@ def write(out: Any, value: Tensor) -> None:
     """Copy `value` to an `out` that has been checked. Either may be sparse."""
     if is_sparse(out):
         value = value if value.is_sparse else value.to_sparse(1)
-        out.sparse_resize_and_clear_(value.shape, 1, value.dim() - 1)
-        out.copy_(move(value, out.device).to(out.dtype))
+        with torch.inference_mode(out.is_inference()), torch.no_grad():
+            out.sparse_resize_and_clear_(value.shape, 1, value.dim() - 1)
+            out.copy_(move(value, out.device).to(out.dtype))
         return
     target = staging.as_tensor(out, "pull")
     with torch.inference_mode(target.is_inference()):

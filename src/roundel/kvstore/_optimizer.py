@@ -11,7 +11,7 @@ from torch import Tensor, optim
 from roundel._kernels.reduction import HALF_TYPES
 from roundel._training.optimizer import Distributed
 from roundel._training.options import Options as Reduction
-from roundel.checkpoint._format import CheckpointError
+from roundel.checkpoint import CheckpointError
 from roundel.kvstore._entry import Entry, Key, Options, Update
 from roundel.kvstore._rules import Rule, check_optimizer
 

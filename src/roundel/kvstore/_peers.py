@@ -16,7 +16,7 @@ from roundel._collectives.process_set import ProcessSet
 from roundel._engine.engine import Engine
 from roundel._training.checks import replicas
 from roundel._training.options import Options as Reduction
-from roundel.checkpoint._format import CheckpointError
+from roundel.checkpoint import CheckpointError
 from roundel.kvstore import _two_bit
 from roundel.kvstore._entry import Entry, Key, Options
 
@@ -49,7 +49,7 @@ class Peers:
         """Give `entries` the first rank's values."""
         entries = sorted(entries, key=lambda entry: entry.key)
         start.broadcast(
-            [entry.value.data for entry in entries],
+            [entry.value.detach() for entry in entries],
             self.root,
             name=f"{self.name}, init",
             process_set=self.process_set,

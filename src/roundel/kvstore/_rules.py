@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from roundel.checkpoint._format import CheckpointError
+from roundel.checkpoint import CheckpointError
 from roundel.kvstore._entry import Entry, Key, Options, Update
 
 

@@ -1,39 +1,28 @@
 """A store's saved optimizer state: one safetensors file, with its structure as JSON in the header.
 
-The header's entry is {"version", "crc32", "content"}. In version 1 the content is a checkpoint's
-tree, with `shapes` and `masters` by key, and the `state` that the optimizer's rule gave.
+The JSON's content is a checkpoint's tree, with `shapes` and `masters` by key, and the `state` that
+the optimizer's rule gave. Version 2 differs from 1 only in the kinds of value that a tree can hold.
 """
 
 import contextlib
 import json
 import os
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from roundel._transport.tensor_list import as_bytes
-from roundel.checkpoint import _tree
-from roundel.checkpoint._format import CheckpointError, flush, new_generation
+from roundel.checkpoint import CheckpointError, _container, _tree
 from roundel.kvstore._entry import Entry, Key
 from roundel.kvstore._peers import Peers
 from roundel.kvstore._rules import Rule
 
-VERSION = 1
+VERSION = 2
 _FIELD = "roundel.kvstore"
 File = str | os.PathLike[str]
-
-
-def _checksum(tree: Any, tensors: Mapping[str, Tensor]) -> int:
-    crc = zlib.crc32(json.dumps(tree).encode())
-    for name in sorted(tensors):
-        crc = zlib.crc32(as_bytes(tensors[name]).numpy().data, crc)
-    return crc
 
 
 def save(file: File, entries: Mapping[Key, Entry], rule: Rule, with_options: bool) -> None:
@@ -46,61 +35,44 @@ def save(file: File, entries: Mapping[Key, Entry], rule: Rule, with_options: boo
 
     def keep(path: str, tensor: Tensor) -> str:
         name = f"{len(tensors)} {path}"
-        tensors[name] = tensor.detach().to("cpu", copy=True).to_dense().contiguous()
+        tensors[name] = _container.stored_form(tensor)
         return name
 
     tree = _tree.encode(content, "store", keep)
-    header = {"version": VERSION, "crc32": _checksum(tree, tensors), "content": tree}
-    data = safetensors.torch.save(tensors, {_FIELD: json.dumps(header)})
-    path = Path(file).resolve()
-    draft = path.with_name(f".{new_generation()}.partial")  # Several ranks may write at once.
+    header = {_FIELD: _container.to_json(VERSION, tree, tensors)}
     try:
-        draft.write_bytes(data)
-        flush(draft)
-        draft.replace(path)
-        flush(path.parent)
-    except OSError as error:
+        _container.replace(Path(file).resolve(), tensors, header)
+    except (OSError, LookupError, safetensors.SafetensorError) as error:
+        reason = getattr(error, "strerror", error)
         raise CheckpointError(
-            f"save_optimizer_states: {os.fspath(file)!r} cannot be written: {error.strerror}."
+            f"save_optimizer_states: {os.fspath(file)!r} cannot be written: {reason}."
         ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def _read(what: str, file: File) -> bytes:
     path = Path(file)
     if not path.is_file():
         raise CheckpointError(f"{what} is not a file.")
-    try:
-        with safetensors.safe_open(path, "pt") as opened:  # Refuses a large stranger unread.
-            ours = _FIELD in (opened.metadata() or {})
-    except safetensors.SafetensorError:
-        ours = False
-    if not ours:
-        raise CheckpointError(
-            f"{what} is cut short, or was not written by a Roundel store. (MXNet's own files are "
-            "pickles, and are not read.)"
-        )
-    return path.read_bytes()
+    # Only the header is read at first, so that a large file of another kind is refused quickly.
+    with (
+        contextlib.suppress(safetensors.SafetensorError),
+        safetensors.safe_open(path, "np") as opened,
+    ):
+        if _FIELD in (opened.metadata() or {}):
+            return path.read_bytes()
+    raise CheckpointError(
+        f"{what} is cut short, or was not written by a Roundel store. (MXNet's own files are "
+        "pickles, and are not read.)"
+    )
 
 
 def _parse(what: str, data: bytes) -> tuple[Any, Any, Any]:
-    try:
+    with _container.damaged_on_error(what):
         tensors = safetensors.torch.load(data)
-        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
-        header = json.loads(metadata[_FIELD])
-        if (version := header["version"]) == VERSION:
-            if _checksum(header["content"], tensors) != header["crc32"]:
-                raise ValueError("its checksum is wrong")
-            content = _tree.decode(header["content"], tensors.__getitem__)
-            return dict(content["shapes"]), dict(content["masters"]), content["state"]
-    except (safetensors.SafetensorError, LookupError, RecursionError, TypeError, ValueError) as e:
-        raise CheckpointError(f"{what} is damaged: {e}.") from None
-    raise CheckpointError(
-        f"{what} has the format version {version!r:.20}, and this release reads up to {VERSION}. "
-        "Upgrade Roundel."
-    )
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        _, tree = _container.from_json(what, header[_FIELD], VERSION, tensors)
+        content = _tree.decode(tree, tensors.__getitem__)
+        return dict(content["shapes"]), dict(content["masters"]), content["state"]
 
 
 def load(file: File, entries: Mapping[Key, Entry], rule: Rule, peers: Peers | None) -> None:
@@ -119,5 +91,5 @@ def load(file: File, entries: Mapping[Key, Entry], rule: Rule, peers: Peers | No
         entry = entries[key]
         if half := entry.half_type:
             # The weights are those given to init(). The file adds the bits that they had lost.
-            master, value = master.to(entry.value.device), entry.value.data
+            master, value = master.to(entry.value.device), entry.value.detach()
             value.copy_(torch.where(master.to(half) == value.to(half), master, value))

@@ -1,7 +1,6 @@
 """The store: its keys, and the order in which pushes, updates and pulls happen."""
 
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,13 +29,7 @@ Priority = int | Sequence[int]
 
 def _outside_autograd(method: Callable[P, T]) -> Callable[P, T]:
     """What the store allocates outlives the call, so it must not be made in inference mode."""
-
-    @functools.wraps(method)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        with torch.inference_mode(False), torch.no_grad():
-            return method(*args, **kwargs)
-
-    return wrapper
+    return torch.inference_mode(False)(torch.no_grad()(method))
 
 
 class KVStore:
@@ -210,7 +203,8 @@ class KVStore:
             for push in pushes:
                 if push.entry.pending is push:
                     push.entry.pending = None
-            if updates:
+            if updates:  # A rule may write through `.data` or NumPy, which autograd does not see.
+                torch.autograd.graph.increment_version([update.entry.value for update in updates])
                 self._rule.apply(updates)
         if errors:
             raise errors[0]

@@ -1,0 +1,65 @@
+"""A *stored name* is a key of `state_dict()` as it would be without PyTorch's wrappers."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+COMPILED, RECOMPUTED = "_orig_mod", "_checkpoint_wrapped_module"
+
+
+def wrapped_child(module: nn.Module | None) -> str | None:
+    """The name of the only child of `module`, if that is one of PyTorch's wrappers."""
+    if module is None or len(module._modules) != 1 or module._parameters or module._buffers:
+        return None
+    (name,) = module._modules
+    parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return name if parallel or name in (COMPILED, RECOMPUTED) else None
+
+
+def _child(module: nn.Module | None, name: str) -> nn.Module | None:
+    return module._modules[name] if module is not None and name in module._modules else None
+
+
+def stored_name(model: nn.Module | None, key: str) -> str:
+    """For a key of `state_dict()`, `named_parameters()` or `named_modules()`."""
+    module, parts = model, []
+    for part in key.split("."):
+        while part != RECOMPUTED and wrapped_child(module) == RECOMPUTED:
+            module = _child(module, RECOMPUTED)  # This wrapper hides itself in some keys.
+        if part not in (wrapped_child(module), COMPILED, RECOMPUTED):
+            parts.append(part)
+        module = _child(module, part)
+    return ".".join(parts)
+
+
+def state_dict_key(model: nn.Module, name: str) -> str:
+    """The reverse of `stored_name`, also for a name that only a load hook of `model` knows."""
+    module: nn.Module | None = model
+    parts = []
+    for part in name.split("."):
+        while child := wrapped_child(module):
+            parts.append(child)
+            module = _child(module, child)
+        parts.append(part)
+        module = _child(module, part)
+    return ".".join(part for part in parts if part != RECOMPUTED)
+
+
+def parameters(model: nn.Module) -> dict[str, Tensor]:
+    """By stored name. A tied parameter is there under each of its names."""
+    named = model.named_parameters(remove_duplicate=False)
+    return {stored_name(model, key): parameter for key, parameter in named}
+
+
+def from_version_1(model: nn.Module, saved: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
+    """Stored names for the `saved` ones, in which a wrapper's `module.` looks like a user's.
+
+    They pair with the model's `keys` that are equal but for such parts, the shortest first.
+    """
+    alike: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, names in enumerate((saved, keys)):
+        for _, bare, name in sorted((len(b := stored_name(None, n)), b, n) for n in names):
+            alike[".".join(p for p in bare.split(".") if p != "module")][side].append(name)
+    pairs = (zip(*both, strict=True) for both in alike.values() if len(both[0]) == len(both[1]))
+    return {name: stored_name(model, key) for paired in pairs for name, key in paired}
