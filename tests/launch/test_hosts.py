@@ -9,6 +9,7 @@ import roundel
 from roundel._launch import hosts
 from roundel._launch.options import UsageError
 from roundel._rendezvous import addresses, slurm
+from tests.support.launcher import wait_until
 
 
 @pytest.mark.parametrize(
@@ -115,24 +116,34 @@ def test_ranks_fill_one_host_after_another_as_the_engine_counts_them(ranks):
     assert ranks("abbcc").run(work) == [place[:6] for place in places]
 
 
-@pytest.fixture
-def network(monkeypatch):
-    interfaces = {"lo": ["127.0.0.1"], "docker0": ["172.17.0.1"], "ib0": ["10.1.0.5"]}
-    names = {"me": ["127.0.1.1"], "peer": ["10.1.0.6"]}
-    routes = {"127.0.1.1": "127.0.0.1", "10.1.0.6": "10.1.0.5"}
-    monkeypatch.setattr(addresses, "interfaces", lambda: interfaces)
-    monkeypatch.setattr(addresses, "resolve", lambda name: names.get(name, []))
-    monkeypatch.setattr(addresses, "route_to", routes.get)
-    monkeypatch.setattr(addresses, "_default_interface", lambda: None)
+@pytest.fixture(scope="module")
+def two_networks(cluster):
+    """Runs a function on node0, which has docker0 beside eth0 and no default route."""
+    script = """
+        ip link add docker0 type veth peer name container
+        ip address add 172.17.0.1/16 dev docker0
+        ip link set docker0 up
+        ip link set container up
+    """
+    cluster.hosts[0].run("sh", "-ec", script)
+    job = cluster.job([1, 0, 0], init=False)
+    wait_until(lambda: "docker0" in job.run(addresses.interfaces)[0])
+    return lambda function, *args: job.attempt(function, *args)[0]
 
 
-def test_the_interface_is_the_one_that_routes_to_the_others_unless_one_is_named(network):
-    assert addresses.choose([], None) == addresses.choose([], "ib0") == "127.0.0.1"
-    assert addresses.choose(["me", "unknown", "peer"], None) == "10.1.0.5"
-    assert addresses.choose(["peer"], "eth7, docker0") == "172.17.0.1"
+def test_the_interface_is_the_one_that_routes_to_the_others_unless_one_is_named(two_networks):
+    assert two_networks(addresses.choose, [], "eth0") == "127.0.0.1"
+    assert two_networks(addresses.choose, ["node0", "node1"], None) == "10.77.0.1"
+    assert two_networks(addresses.choose, ["node1"], "eth7, docker0") == "172.17.0.1"
 
 
-@pytest.mark.parametrize(("others", "wanted"), [(["me"], None), (["peer"], "eth7")])
-def test_a_doubtful_interface_is_an_error_that_lists_the_candidates(network, others, wanted):
-    with pytest.raises(roundel.StartupError, match=r"docker0: 172.17.0.1\n  ib0: 10.1.0.5"):
-        addresses.choose(others, wanted)
+def test_an_address_that_both_hosts_have_is_no_guide(two_networks):
+    peer = addresses.HostInfo("another machine", ["172.17.0.1", "10.77.0.2"])
+    assert two_networks(lambda: addresses.HostInfo.own().choose([peer], None, None)) == "10.77.0.1"
+
+
+@pytest.mark.parametrize(("others", "wanted"), [(["node0"], None), (["node1"], "eth7")])
+def test_a_doubtful_interface_is_an_error_that_lists_the_candidates(two_networks, others, wanted):
+    error = two_networks(addresses.choose, others, wanted).error
+    assert isinstance(error, roundel.StartupError)
+    assert "docker0: 172.17.0.1" in str(error) and "eth0: 10.77.0.1" in str(error)

@@ -71,6 +71,34 @@ def test_mpirun_on_one_host_needs_no_mpi4py(mpi):
     assert oks(start(command)) == ["0 2 3 127.0.0.1 False", "1 2 3 127.0.0.1 False"]
 
 
+@pytest.mark.long
+def test_mpirun_is_not_hidden_by_an_inherited_size_of_one(mpi):
+    command = [mpi / "mpirun", "-np", "2", "-host", "localhost:2", mpi / "python", *PROGRAM]
+    output = finish(start([*command, "plain"], WORLD_SIZE="1", RANK="0", HOROVOD_SIZE="1"))
+    assert "ok 0 2 3" in output and "ok 1 2 3" in output
+    assert output.count("a size of 1 in the environment is ignored") == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("inner", [("-m", "roundel", "run", "-np", "1"), TORCHRUN[1:]])
+def test_ranks_of_mpirun_may_each_launch_a_job_of_one(mpi, cluster, inner):
+    flags = ["--standalone", "--no-python"] if inner == TORCHRUN[1:] else []
+    command = [mpi / "mpirun", "-np", 2, "-host", "localhost:2", sys.executable, *inner, *flags]
+    job = start(cluster.hosts[0].command(*command, sys.executable, *PROGRAM, "plain"))
+    assert oks(job) == ["0 1 1 127.0.0.1 False"] * 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("size", "expected"), [(1, ["0 1 1"]), (2, ["0 2 3", "1 2 3"])], ids=["one", "two"]
+)
+def test_mpi_tells_the_size_if_the_launcher_sets_only_pmix_rank(size, expected):
+    hide = ["env", "-u", "OMPI_COMM_WORLD_RANK", "-u", "OMPI_COMM_WORLD_SIZE"]
+    command = [FOLDERS["openmpi"] / "mpirun", "-np", str(size), "-host", "localhost:2", *hide]
+    job = start([*command, sys.executable, *PROGRAM, "plain"])
+    assert oks(job) == [f"{line} 127.0.0.1 True" for line in expected]
+
+
 def test_mpirun_on_two_hosts(mpi, cluster, access):
     ssh = " ".join([*access.flags, "-o", "StrictHostKeyChecking=accept-new"])
     command = [mpi / "mpirun", "-np", 2, "-host", "node0:1,node1:1", mpi / "python", *PROGRAM]

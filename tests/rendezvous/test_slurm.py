@@ -73,6 +73,36 @@ def test_srun(slurm, flags, expected):
     assert oks(job) == [f"{line} False" for line in expected]
 
 
+def on_a_terminal(slurm, *words):
+    spawn = "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"
+    return slurm(sys.executable, "-c", spawn, *words)
+
+
+@pytest.mark.parametrize("shell", ["srun -n2 --mpi=pmi2 --pty", "salloc -n2 srun -n1 --pty"])
+def test_in_an_interactive_shell_only_srun_makes_ranks(slurm, tmp_path, shell):
+    python = " ".join([sys.executable, *PROGRAM, "plain"])
+    typed = f"""
+        {python} >> {tmp_path}/alone
+        WORLD_SIZE=1 srun --overlap -n2 {python} >> {tmp_path}/together
+        sbatch -o {tmp_path}/batch --wrap '{python}; echo done'
+    """
+    (tmp_path / "typed").write_text(typed)
+    # Only task 0 has the terminal, and the others end at once, as a shell without input does.
+    bash = ["bash", "--norc", "-ic", f"test -t 0 || exit 0; . {tmp_path}/typed; exit"]
+    assert oks(on_a_terminal(slurm, *shell.split(), *bash)) == []
+    wait_until(lambda: (batch := tmp_path / "batch").exists() and "done" in batch.read_text())
+    assert (tmp_path / "alone").read_text() == "ok 0 1 1 127.0.0.1 False\n"
+    assert (tmp_path / "batch").read_text() == "ok 0 1 1 127.0.0.1 False\ndone\n"
+    assert sorted((tmp_path / "together").read_text().splitlines()) == [
+        f"ok {rank} 2 3 127.0.0.1 False" for rank in range(2)
+    ]
+
+
+def test_a_program_that_srun_gives_a_terminal_is_still_a_rank(slurm):
+    job = on_a_terminal(slurm, "srun", "-N1", "-n2", "--pty", sys.executable, *PROGRAM, "plain")
+    assert "0 2 3 127.0.0.1 False" in oks(job)
+
+
 def test_python_in_a_batch_script_is_alone_and_srun_there_is_not(slurm, tmp_path):
     python = " ".join([sys.executable, *PROGRAM, "plain"])
     flags = ["--wait", "-N2", "-n2", "-o", tmp_path / "out"]

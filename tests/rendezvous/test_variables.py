@@ -22,6 +22,8 @@ TORCH = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "MASTER_PORT": "295
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3"}
 BATCH = {"SLURM_JOB_ID": "5", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}
 STEP = BATCH | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": "n[1-2]"}
+ONE_TASK = STEP | {"SLURM_STEP_NUM_TASKS": "1"}
+PMIX = {"PMIX_RANK": "1", "PMIX_NAMESPACE": "job"}
 OURS = {"RANK": "4", "SIZE": "5", "GLOO_RENDEZVOUS_ADDR": "a", "GLOO_RENDEZVOUS_PORT": "1"}
 OURS = {f"HOROVOD_{name}": value for name, value in OURS.items()}
 
@@ -37,7 +39,17 @@ def innermost(env):
         ({}, None),
         (BATCH, None),
         (STEP | {"SLURM_STEP_ID": "4294967290"}, None),
-        (STEP | {"SLURM_PTY_PORT": "1"}, None),
+        (STEP | {"SLURM_PTY_PORT": "1", "SLURM_PROCID": "3"}, ("srun", 3, 4)),
+        (ONE_TASK | {"PMIX_RANK": "0", "PMIX_NAMESPACE": "slurm.pmix.5.0"}, ("srun", 0, 1)),
+        (ONE_TASK | {"PMI_RANK": "1", "PMI_SIZE": "3"}, ("mpirun", 1, 3)),
+        (OPEN_MPI | {"WORLD_SIZE": "1", "RANK": "0"}, ("mpirun", 2, 3)),
+        (OPEN_MPI | OURS | {"HOROVOD_RANK": "0", "HOROVOD_SIZE": "1"}, ("mpirun", 2, 3)),
+        (STEP | {"WORLD_SIZE": "1", "ROUNDEL_SIZE": "1"}, ("srun", 0, 4)),
+        (TORCH | {"HOROVOD_SIZE": "1"}, ("torchrun", 1, 2)),
+        ({"MV2_COMM_WORLD_RANK": "1", "MV2_COMM_WORLD_SIZE": "2"}, ("mpirun", 1, 2)),
+        ({"FLUX_TASK_RANK": "0", "FLUX_JOB_SIZE": "1"}, ("mpirun", 0, 1)),
+        ({"JSM_NAMESPACE_RANK": "1", "JSM_NAMESPACE_SIZE": "2"} | PMIX, ("mpirun", 1, 2)),
+        (PMIX | {"WORLD_SIZE": "1"}, ("mpirun", 1, launchers.UNKNOWN)),
         ({"MASTER_ADDR": "a", "MASTER_PORT": "1", "RANK": " "}, None),
         ({"WORLD_SIZE": "1"}, ("torchrun", 0, 1)),
         (STEP, ("srun", 0, 4)),
@@ -60,6 +72,12 @@ def test_the_innermost_launcher_counts(env, expected):
         ({"RANK": "0", "WORLD_SIZE": "2"}, "but not MASTER_PORT, MASTER_ADDR"),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "but not OMPI_COMM_WORLD_RANK"),
         ({"PMI_RANK": "0"}, "but not PMI_SIZE"),
+        ({"PMIX_RANK": "0"}, "half set: PMIX_RANK"),
+        ({"PALS_RANKID": "0", "WORLD_SIZE": "1"}, "half set: PALS_RANKID"),
+        ({"ALPS_APP_PE": "1"}, "half set: ALPS_APP_PE"),
+        (ONE_TASK | {"MV2_COMM_WORLD_RANK": "1"}, "but not MV2_COMM_WORLD_SIZE"),
+        (ONE_TASK | {"RANK": "1", "WORLD_SIZE": "2"}, "but not MASTER_PORT"),
+        (BATCH | {"SLURM_PROCID": "1"}, "but not SLURM_STEP_NUM_TASKS"),
         (BATCH | {"SLURM_STEP_ID": "0"}, "but not SLURM_STEP_NUM_TASKS"),
         (TORCH | {"RANK": "2"}, "rank 2 of 2"),
         (TORCH | {"RANK": "-1"}, "RANK is '-1', but must be a whole number"),

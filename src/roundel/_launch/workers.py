@@ -31,6 +31,7 @@ _HOST_TIMEOUT = 30.0
 _NOT_CARRIED = re.compile(
     r"_|HOME|HOST|HOSTNAME|USER|LOGNAME|SHELL|SHLVL|MAIL|OLDPWD|TMPDIR|DISPLAY|XAUTHORITY"
     r"|KRB5CCNAME|SLURMD_NODENAME|XDG_RUNTIME_DIR|(SSH|DBUS|XDG_SESSION)_.*"
+    r"|SLURM_(STEP_ID|PROCID)|(PMIX?|OMPI_COMM_WORLD)_RANK"
 )
 # These would place a worker in the job, if any, that the launcher itself is a rank of.
 _OUTER = re.compile(

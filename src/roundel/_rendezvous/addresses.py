@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import os
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,13 +31,12 @@ def own_addresses() -> list[str]:
     return [a for addresses in interfaces().values() for a in addresses if not is_loopback(a)]
 
 
-def resolve(name: str) -> list[str]:
-    """The addresses of a host, IPv4 first; none if the name is unknown."""
-    try:
-        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        return []
-    return sorted(dict.fromkeys(str(entry[4][0]) for entry in found), key=lambda a: ":" in a)
+def resolve(names: Iterable[str]) -> Iterator[str]:
+    """The addresses of each host in turn, IPv4 first. A name that is unknown has none."""
+    for name in names:
+        with contextlib.suppress(OSError, UnicodeError):
+            found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+            yield from sorted(dict.fromkeys(str(e[4][0]) for e in found), key=lambda a: ":" in a)
 
 
 def is_loopback(address: str) -> bool:
@@ -51,7 +50,7 @@ def is_loopback(address: str) -> bool:
 def is_this_host(name: str) -> bool:
     if name in ("localhost", socket.gethostname()):
         return True
-    found = [] if "@" in name else resolve(name)
+    found = [] if "@" in name else list(resolve([name]))
     return any(map(is_loopback, found)) or bool(set(found) & set(own_addresses()))
 
 
@@ -66,7 +65,7 @@ def route_to(address: str) -> str | None:
 
 def outward_route(others: Iterable[str]) -> str | None:
     # Debian resolves a host's own name to 127.0.1.1, which is of no use to any other host.
-    routes = (route_to(address) for other in others for address in resolve(other))
+    routes = map(route_to, resolve(others))
     return next((route for route in routes if route and not is_loopback(route)), None)
 
 

@@ -7,7 +7,7 @@ import operator
 import os
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
@@ -36,7 +36,7 @@ _sites: dict[object, _Site] = {}
 
 def find_ranks(settings: Settings) -> Rendezvous:
     """All the ranks that the launcher started, or this one alone if there is no launcher."""
-    launch = launchers.claim(settings)
+    launch = _claim(settings)
     return _find(settings, launch, range(launch.size)) if launch else Rendezvous(0, 1)
 
 
@@ -48,7 +48,7 @@ def find_ranks_among(settings: Settings, comm_or_ranks: Any) -> Rendezvous:
     Raises:
         ValueError: If a rank is repeated or out of range, or this one is not among them.
     """
-    launch = launchers.claim(settings)
+    launch = _claim(settings)
     if hasattr(comm_or_ranks, "Get_rank"):
         return _find_through(settings, comm_or_ranks)
     members = [operator.index(rank) for rank in comm_or_ranks]
@@ -61,6 +61,14 @@ def find_ranks_among(settings: Settings, comm_or_ranks: Any) -> Rendezvous:
             "give the others a list of their own, or have them skip init()."
         )
     return _find(settings, launch, members) if launch else Rendezvous(0, 1)
+
+
+def _claim(settings: Settings) -> Launch | None:
+    launch = launchers.claim(settings)
+    if launch and launch.size == launchers.UNKNOWN:
+        world = over_mpi.world(launch, "A launcher that gives the rank but not the job's size")
+        return replace(launch, size=world.size)
+    return launch
 
 
 def _find(settings: Settings, launch: Launch, members: Sequence[int]) -> Rendezvous:
@@ -130,7 +138,7 @@ def _open(settings: Settings, launch: Launch, members: Sequence[int], name: str)
         locator = StoreLocator(launch, members, settings)
         store, host = locator.lead() if launch.rank == members[0] else locator.follow()
     else:
-        comm = over_mpi.communicator(launch, members, "A job that mpirun spreads over hosts")
+        comm = over_mpi.communicator(launch, members, "A job that MPI may have spread over hosts")
         store, host = over_mpi.share_store(comm, settings)
     address = choose_address(store, host, launch.rank, members, settings.gloo_iface, timeout)
     return _Site(store, address, carrier)

@@ -11,14 +11,22 @@ from roundel import _exits
 from roundel._errors import StartupError
 from roundel._rendezvous import stores
 from roundel._rendezvous.addresses import HostInfo
-from roundel._rendezvous.launchers import Launch
+from roundel._rendezvous.launchers import UNKNOWN, Launch
 from roundel._settings import Settings
 
 _GROUP_TAG = 32767
 
 
 def communicator(launch: Launch, members: Sequence[int], purpose: str) -> Any:
-    """Of `members`, who all call this. `purpose` is what needs it, for errors."""
+    """The communicator of `members`, who all call this."""
+    comm = world(launch, purpose)
+    if list(members) == list(range(comm.size)):
+        return comm
+    return comm.Create_group(comm.group.Incl(list(members)), _GROUP_TAG)
+
+
+def world(launch: Launch, purpose: str) -> Any:
+    """MPI.COMM_WORLD, if it agrees with `launch`. `purpose` is what needs it, for errors."""
     if launch.launcher == "roundel" or launch.store:
         raise StartupError(
             f"{purpose} needs ranks that mpirun or srun started, and these are {launch.launcher}'s."
@@ -34,18 +42,17 @@ def communicator(launch: Launch, members: Sequence[int], purpose: str) -> Any:
         ) from None
     if not MPI.Is_initialized():
         MPI.Init_thread()
-    world = MPI.COMM_WORLD
-    if (world.rank, world.size) != (launch.rank, launch.size):
+    comm = MPI.COMM_WORLD
+    if comm.rank != launch.rank or launch.size not in (comm.size, UNKNOWN):
         library = MPI.Get_library_version().splitlines()[0][:60]
+        size = "a job" if launch.size == UNKNOWN else launch.size
         raise StartupError(
-            f"{launch.launcher} made this process rank {launch.rank} of {launch.size}, but MPI "
-            f"says {world.rank} of {world.size}: mpi4py uses another MPI ({library}).\n"
+            f"{launch.launcher} made this process rank {launch.rank} of {size}, but MPI "
+            f"says {comm.rank} of {comm.size}: mpi4py uses another MPI ({library}).\n"
             "Use that MPI's own mpirun, or under srun give --mpi=pmix or --mpi=pmi2."
         )
     _abort_after_a_traceback()
-    if list(members) == list(range(world.size)):
-        return world
-    return world.Create_group(world.group.Incl(list(members)), _GROUP_TAG)
+    return comm
 
 
 @functools.cache

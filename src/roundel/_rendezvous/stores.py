@@ -12,7 +12,13 @@ from roundel._errors import StartupError, name_ranks
 from roundel._rendezvous import addresses
 from roundel._rendezvous.polling import attempts
 
+ALL_PORTS = (
+    "Hosts must reach each other on every TCP port that the system may choose (32768 to 60999, "
+    "or as net.ipv4.ip_local_port_range says); MASTER_PORT alone is not enough."
+)
+
 _REFUSED_FOR = 2.0
+_UNANSWERED_FOR = 20.0  # A port that is open is answered by the kernel, however busy its owner.
 _WARNING, _ERROR = 1, 2  # Levels of PyTorch's C++ log.
 
 
@@ -51,7 +57,7 @@ def connect(host: str, port: int, timeout: float, owner: str) -> dist.Store:
     # TCPStore would retry until the timeout, printing a C++ stack each time and deaf to Ctrl-C.
     for _ in attempts(min(_REFUSED_FOR, timeout)):
         try:
-            with socket.create_connection((host, port), timeout) as probe:
+            with socket.create_connection((host, port), min(_UNANSWERED_FOR, timeout)) as probe:
                 address = probe.getpeername()[0]
             with _quiet():
                 return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
@@ -59,7 +65,8 @@ def connect(host: str, port: int, timeout: float, owner: str) -> dist.Store:
             reason = str(error).splitlines()[0]
     raise StartupError(
         f"Cannot reach the rendezvous at {host} port {port}: {reason}.\nCheck that {owner} is "
-        "still running, and the firewall. --network-interface chooses another interface."
+        f"still running, and the firewall. {ALL_PORTS} --network-interface chooses another "
+        "interface."
     )
 
 
