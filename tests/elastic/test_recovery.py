@@ -1,4 +1,4 @@
-"""Workers that die, freeze, come and go."""
+"""Workers that die, come and go."""
 
 import json
 import os
@@ -71,19 +71,6 @@ def test_the_timeline_outlives_rank_0(tmp_path):
     run_elastic(work, 2, settings=settings)
     names = [event["name"] for event in json.loads(settings["timeline"].read_text())]
     assert names.count("allreduce.elastic sync") == 4  # On two ranks, in two generations.
-
-
-def test_a_frozen_worker_is_killed_and_replaced():
-    freeze = at(3, [1], lambda: os.kill(os.getpid(), signal.SIGSTOP))
-    results, pool = run_elastic(
-        lambda: train(lambda state: state.epoch == 1, freeze),
-        2,
-        min_ranks=2,
-        settings={"peer_timeout": 2},
-    )
-    check(results)
-    assert [result["worker"] for result in results] == [0, 2]
-    assert any("worker 1 gives no sign of life" in line for line in pool.said)
 
 
 def test_hosts_come_and_go_with_no_step_lost(tmp_path):

@@ -1,5 +1,6 @@
 """A pool whose workers are forked, and so start in milliseconds. The driver is the real one."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -7,11 +8,12 @@ import types
 from multiprocessing.connection import wait
 
 import cloudpickle
+import psutil
 
 from roundel._exits import describe_exit
 from roundel._launch.elastic import driver
 from roundel._launch.options import Elasticity, Options
-from roundel._launch.workers import Exited
+from roundel._launch.workers import Exited, StoppedProcesses
 from roundel._rendezvous import stores
 from tests.support.ranks import Ended, Raised, Worker
 
@@ -19,6 +21,10 @@ from tests.support.ranks import Ended, Raised, Worker
 def _be_worker(variables, task):
     os.environ.update(variables)
     return cloudpickle.loads(task)()
+
+
+class _Connection:
+    hello = True
 
 
 class ForkedPool:
@@ -29,14 +35,14 @@ class ForkedPool:
         self.said, self.results, self.running, self.hosts = [], {}, {}, {}
         self.console = types.SimpleNamespace(say=self.said.append)
         self.note = self.said.append
-        self._on_poll = on_poll
+        self._on_poll, self._asked = on_poll, []
 
     def connect(self, hosts):
         for host in hosts:
             self.add_host(host)
 
     def add_host(self, host):
-        self.hosts[host] = types.SimpleNamespace(hello=True)
+        self.hosts[host] = _Connection()
 
     def open_store(self, towards):
         self.address = "127.0.0.1"
@@ -53,12 +59,25 @@ class ForkedPool:
     def signal(self, number, worker):
         os.kill(self.running[worker].process.pid, number)
 
+    def find_stopped(self, host):
+        self._asked.append(host)
+
+    def _stopped_on(self, host):
+        stopped = {name: [] for name, worker in self.running.items() if worker.host == host}
+        for name, pids in stopped.items():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process = psutil.Process(self.running[name].process.pid)
+                pids += [process.pid] * (process.status() == psutil.STATUS_STOPPED)
+        return StoppedProcesses(host, stopped)
+
     def stop(self, number):
         while self.running:
             self.running.popitem()[1].kill()
 
     def next(self, timeout):
         self._on_poll(self)
+        if self._asked:
+            return self._stopped_on(self._asked.pop())
         ready = wait([process.connection for process in self.running.values()], timeout)
         for name, process in self.running.items():
             if process.connection in ready:

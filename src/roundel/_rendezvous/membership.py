@@ -22,6 +22,7 @@ ADDED, REMOVED = 2, 1  # What a generation's notice says. The larger wins.
 
 
 class Call(TypedDict):
+    pid: int
     holds_state: bool
     silent: list[int]  # Ranks of the last generation that froze or were cut off.
 
@@ -64,7 +65,7 @@ class Membership:
     def next_generation(self) -> Rendezvous:
         """Wait until the launcher gives this worker a place."""
         self._calls += 1
-        call = Call(holds_state=self.holds_state, silent=self.silent)
+        call = Call(pid=os.getpid(), holds_state=self.holds_state, silent=self.silent)
         answer = answer_key(self._worker, self._calls)
         with stores.in_use("The launcher"):
             self._store.set(call_key(self._worker, self._calls), json.dumps(call))

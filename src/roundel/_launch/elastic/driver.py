@@ -10,10 +10,19 @@ from collections.abc import Callable, Mapping, Sequence
 
 from roundel._launch import hosts
 from roundel._launch.elastic.discovery import Discovery
+from roundel._launch.elastic.frozen import FrozenWorkers
 from roundel._launch.elastic.generations import Generations, Worker, holds_state
 from roundel._launch.options import Elasticity, LaunchError, UsageError, as_variables
 from roundel._launch.supervisor import explain
-from roundel._launch.workers import Exited, HostLost, Interrupted, News, WorkerPool, interruption
+from roundel._launch.workers import (
+    Exited,
+    HostLost,
+    Interrupted,
+    News,
+    StoppedProcesses,
+    WorkerPool,
+    interruption,
+)
 from roundel._rendezvous.membership import ADDED, REMOVED
 
 _POLL = 0.02
@@ -24,7 +33,7 @@ _HOST_RETRY = 30.0
 def drive(
     pool: WorkerPool, command: Sequence[str], prepare: Callable[[], Mapping[str, str]] = dict
 ) -> list[int]:
-    """Like `supervise`. Returns the numbers of the last generation's workers, by rank."""
+    """Like `supervise`. Returns the last generation's workers that finished, by rank."""
     options = pool.options
     wishes = options.elasticity or Elasticity()
     if pool.settings.controller == "mpi":
@@ -68,6 +77,7 @@ class _Driver:
         self._offer = offer
         self._wishes = pool.options.elasticity or Elasticity()
         self._first, self._least, self._most = first, self._wishes.min_ranks or first, most
+        self._frozen = FrozenWorkers(pool)
         self._numbers = itertools.count()
         self._errors: Counter[str] = Counter()
         self._setbacks: Counter[str] = Counter()
@@ -90,17 +100,17 @@ class _Driver:
         self._job = job = Generations(pool.store)
         while job.survivors or not job.number:
             self._staff()
+            self._frozen.ask()
             if news := pool.next(_POLL):
                 self._hear(news)
             for name in job.listen():
-                pool.console.say(f"worker {name} gives no sign of life, and is being killed")
-                pool.signal(signal.SIGKILL, name)
-                self._lose(name, "gave no sign of life")
+                self._drop(name)
             self._regroup()
-        if self._failures:
+        finished = [int(name) for name in job.members if name in self._finished]
+        if self._failures or not finished:
             raise self._failure("No worker that held the state is left.")
         pool.stop(signal.SIGTERM)  # Those that came too late.
-        return [int(name) for name in job.members]
+        return finished
 
     def _staff(self) -> None:
         """Retire the workers whose slots have gone, and start workers in the free ones."""
@@ -133,7 +143,11 @@ class _Driver:
         job, say = self._job, self._pool.console.say
         if isinstance(news, Interrupted):
             raise interruption(news.signal)
-        if isinstance(news, HostLost):
+        if isinstance(news, StoppedProcesses):
+            training = bool(job.number) and not self._finished
+            for name in self._frozen.hear(news, job.workers, training):
+                self._drop(name)
+        elif isinstance(news, HostLost):
             say(f"lost the host {news.host}: {news.why}")
             self._rest(news.host, _HOST_RETRY)
             if any(name in job.members for name in news.workers):
@@ -150,6 +164,12 @@ class _Driver:
             if news.worker in job.members or not job.number:
                 self._failures.append(news)
             self._lose(news.worker, news.how)
+
+    def _drop(self, name: str) -> None:
+        self._pool.signal(signal.SIGKILL, name)
+        if name in self._job.workers:  # Otherwise it froze on its way out, after its dismissal.
+            self._pool.console.say(f"worker {name} gives no sign of life, and is being killed")
+            self._lose(name, "gave no sign of life")
 
     def _lose(self, name: str, how: str) -> None:
         self._rest(self._job.remove(name, how).host, 0)

@@ -14,6 +14,7 @@ from roundel._rendezvous.membership import Call, Place
 class Worker:
     host: str
     slot: int
+    pid: int | None = None  # Known from its first call.
     calls: int = 0
     call: Call | None = None  # One that is yet to be answered.
     retiring: bool = False  # Its slot is no longer offered.
@@ -47,6 +48,7 @@ class Generations:
                 if not worker.call and self._store.check([key]):
                     worker.calls += 1
                     worker.call = call = json.loads(self._store.get(key))
+                    worker.pid = call["pid"]
                     silent.update(self.members[rank] for rank in call["silent"])
                     self._tell_ending(name, "left to join the next generation")
         return {name for name in silent if name in self.workers and not self.workers[name].call}
