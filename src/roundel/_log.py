@@ -1,5 +1,6 @@
 """The `roundel` logger. It prints to stderr unless the program has set up logging itself."""
 
+import contextlib
 import logging
 import sys
 
@@ -11,7 +12,8 @@ log = logging.getLogger("roundel")
 class _Fallback(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers and log.handlers == [self]:
-            print(self.format(record), file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):  # A full disk must not fail the job.
+                print(self.format(record), file=sys.stderr, flush=True)
 
 
 _fallback = _Fallback()

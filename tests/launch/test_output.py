@@ -2,12 +2,15 @@
 
 import os
 import random
+import signal
 import sys
+import time
 
 import pytest
 
 from roundel._launch.options import Options
 from roundel._launch.output import Console
+from tests.support.launcher import wait_until
 
 
 def merged(capfd, writes):
@@ -76,3 +79,66 @@ def test_nothing_is_lost_when_ranks_write_much_and_exit(launch, tmp_path):
     expected = [str(n) for n in range(1, 100_001)]
     assert job.succeed() == sorted(f"[{rank}] {n}" for rank in range(3) for n in expected)
     assert (tmp_path / "logs/rank.2/stdout").read_text().split() == expected
+
+
+@pytest.fixture(params=["pipe", pytest.param("terminal", marks=pytest.mark.long)])
+def unread(request, tmp_path):
+    """The path of a pipe or a terminal, and the end of it that nobody reads from yet."""
+    if request.param == "pipe":
+        os.mkfifo(path := tmp_path / "pipe")
+        ends = [os.open(path, os.O_RDONLY | os.O_NONBLOCK)]
+    else:
+        ends = os.openpty()
+        path = os.ttyname(ends[1])
+    yield path, ends[0]
+    for end in ends:
+        os.close(end)
+
+
+@pytest.mark.parametrize("ending", ["signal", pytest.param("failure", marks=pytest.mark.long)])
+def test_a_paused_reader_does_not_keep_a_job_from_ending(launch, tmp_path, unread, ending):
+    script = """
+        trap 'seq 100000; touch saved; exit' TERM
+        [ $RANK = 0 ] && { echo $$ > pid; exec sleep 600; }
+        yes $(printf %0999d) & touch ready; wait
+    """
+    flags = ["-np", 2, "--stop-timeout", 2]
+    job = launch("roundel", "run", *flags, "sh", "-c", script, stdout=unread[0], stderr=unread[0])
+    wait_until(lambda: (tmp_path / "ready").exists() and (tmp_path / "pid").exists())
+    time.sleep(0.3)  # For every buffer on the way to fill.
+    os.kill(job.pid if ending == "signal" else int((tmp_path / "pid").read_text()), signal.SIGTERM)
+    assert job.wait(30) == 128 + signal.SIGTERM
+    assert (tmp_path / "saved").exists()
+
+
+def test_ranks_wait_for_a_paused_reader_and_nothing_is_lost(launch, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    script = "seq -f %0999g 20000; touch done"
+    flags = ["-np", 1, "--stop-timeout", 0.01]
+    job = launch("roundel", "run", *flags, "sh", "-c", script, stdout=tmp_path / "pipe")
+    with open(tmp_path / "pipe") as pipe:
+        numbers = [int(pipe.readline()[4:])]
+        time.sleep(0.5)
+        assert not (tmp_path / "done").exists()
+        numbers += (int(line[4:]) for line in pipe)
+    assert numbers == list(range(1, 20_001)) and job.wait() == 0
+
+
+def test_a_signal_ends_the_wait_for_the_reader_of_a_finished_job(launch, tmp_path, unread):
+    words = ["roundel", "run", "-np", 1, "--stop-timeout", 0.1, "sh", "-c", "seq 50000; touch done"]
+    job = launch(*words, stdout=unread[0])
+    wait_until(lambda: (tmp_path / "done").exists() and not job.tree())
+    job.signal(signal.SIGINT)
+    assert (job.wait(30), job.stderr) == (130, "roundel: The job was ended by SIGINT.\n")
+
+
+@pytest.mark.parametrize("full", ["logs", "stdout"])
+def test_a_full_disk_gets_one_warning_and_the_job_goes_on(launch, tmp_path, full):
+    for rank in range(2 * (full == "logs")):
+        (tmp_path / f"logs/rank.{rank}").mkdir(parents=True)
+        (tmp_path / f"logs/rank.{rank}/stdout").symlink_to("/dev/full")
+    words = ["roundel", "run", "-np", 2, "--output-filename", "logs", "seq", 20_000]
+    job = launch(*words, stdout="/dev/full" if full == "stdout" else None)
+    assert len(job.succeed()) == 40_000 * (full == "logs")
+    (warning,) = job.stderr.splitlines()
+    assert warning.startswith(f"roundel: Cannot write to {full}") and "No space left" in warning

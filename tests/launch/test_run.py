@@ -61,6 +61,15 @@ def test_a_script_needs_no_python_and_rank_0_reads_stdin_and_may_go_untagged(lau
     assert job.succeed() == ["'typed'", "[1] ''"]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"), [("train", 'echo "$1"'), ("train.py", "import sys; print(sys.argv[1])")]
+)
+def test_a_script_needs_no_first_line(launch, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    (tmp_path / name).chmod(0o755)
+    assert launch(*RUN, "-np", 1, f"./{name}", "$(x) ;").succeed() == ["[0] $(x) ;"]
+
+
 def test_the_first_cause_is_shown_last_though_another_rank_exits_sooner(launch):
     job = launch(*RUN, "-np", 3, *PROGRAM, "fails")
     assert job.wait() == 1

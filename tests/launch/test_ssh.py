@@ -34,6 +34,11 @@ def sleepers(job):
     return [int(pid) for line in job.stdout.splitlines() for pid in line.split()[2:]]
 
 
+def test_rank_0_serves_a_process_group_wherever_the_script_says(run):
+    program = [sys.executable, "-m", "tests.support.programs", "process_groups", *range(2001, 2005)]
+    assert run("-H", "node1,node0", *program).succeed() == ["[0] ok 10.77.0.2", "[1] ok 10.77.0.2"]
+
+
 def test_a_job_spans_the_hosts_of_a_file(run, tmp_path):
     (tmp_path / "hosts").write_bytes(b"\xef\xbb\xbfnode0 slots=1 # here\r\n\r\nnickname:2\r\n")
     job = run("--hostfile", "hosts", sys.executable, "-m", "tests.support.programs", "plain")

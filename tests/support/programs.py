@@ -73,6 +73,28 @@ def beside_a_process_group():
     say("ok", *three_lives())
 
 
+def process_groups():
+    """Each way to name the store of a process group. The arguments are ports that are free."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    master, ports = os.environ["MASTER_ADDR"], iter(sys.argv[2:])
+
+    def form(backend, **how):
+        dist.init_process_group(backend, **how)
+        dist.all_reduce(total := torch.tensor(1 << rank))
+        assert total == 2**size - 1
+        time.sleep(0.1 * (rank == 0))  # The others are ahead, on their way to the next group.
+        dist.destroy_process_group()
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if master == "127.0.0.1" else "eth0"
+    for backend in ("roundel", "roundel", "gloo"):
+        form(backend)
+    for backend in ("roundel", "gloo"):
+        form(backend, init_method=f"tcp://{master}:{next(ports)}", rank=rank, world_size=size)
+        os.environ["MASTER_PORT"] = next(ports)
+        form(backend)
+    say("ok", master)
+
+
 def fails():
     """Rank 1 raises first and exits last, while rank 0 waits for it and rank 2 sleeps."""
     atexit.register(time.sleep, 1)

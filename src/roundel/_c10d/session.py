@@ -16,8 +16,13 @@ from roundel._engine.engine import Engine
 from roundel._engine.request import hash64
 from roundel._exits import at_exit
 from roundel._job.job import Job
+from roundel._rendezvous import stores
 from roundel._rendezvous.rendezvous import Rendezvous, choose_address
 from roundel._settings import Settings
+
+# Rank 0 serves these. If one closed with its group, a peer that is already forming the next group
+# at the same port could reach it just before, and lose it.
+_kept_stores: dict[int, dist.Store] = {}
 
 
 class Session:
@@ -27,12 +32,12 @@ class Session:
         timeout = options.timeout.total_seconds()
         settings = dataclasses.replace(Settings.from_environment(), start_timeout=timeout)
         _log.configure(settings)
-        # The agent's store outlives a group, so a later one must not see this one's keys.
+        # A store may outlive a group, so a later one must not see this one's keys.
         store = dist.PrefixStore(str(store.add(f"generation/{rank}", 1)), store)
         master = os.environ.get("MASTER_ADDR")
         interface = settings.gloo_iface or os.environ.get("GLOO_SOCKET_IFNAME")
         address = choose_address(store, master, rank, range(size), interface, timeout)
-        endings = None if options.global_ranks_in_group else _endings(store, settings)
+        endings = None if options.global_ranks_in_group else _endings(store, rank, size, settings)
         self.job = Job(Rendezvous(rank, size, store, address, endings), settings)
         self.world = _as_set(self.job.world)
         self._opened: Counter[str] = Counter()
@@ -74,10 +79,14 @@ def _as_set(engine: Engine) -> ProcessSet:
     return members
 
 
-def _endings(store: dist.Store, settings: Settings) -> dist.Store | None:
-    """Where Roundel's launcher says how ranks ended, if this is its store."""
+def _endings(store: dist.Store, rank: int, size: int, settings: Settings) -> dist.Store | None:
+    """Where Roundel's launcher says how ranks ended, if the group's ranks are those of its job."""
+    host, port = settings.gloo_rendezvous_addr, settings.gloo_rendezvous_port
+    if not (host and port) or (settings.rank, settings.size) != (rank, size) or settings.elastic:
+        return None
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    if isinstance(store, dist.TCPStore) and store.port == settings.gloo_rendezvous_port:
-        return dist.PrefixStore("roundel/ended", store)
-    return None
+    if isinstance(store, dist.TCPStore) and str(store.port) == os.environ.get("MASTER_PORT"):
+        _kept_stores[store.port] = store
+    launchers = stores.connect(host, port, settings.start_timeout, "the launcher")
+    return dist.PrefixStore("roundel/ended", launchers)

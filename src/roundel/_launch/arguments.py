@@ -4,13 +4,12 @@ import argparse
 import math
 import os
 import shlex
-import shutil
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from roundel._launch import api, hosts
+from roundel._launch import api, commands, hosts, output
 from roundel._launch.options import Elasticity, LaunchError, Options, UsageError
 
 
@@ -193,19 +192,14 @@ def _elasticity(given: argparse.Namespace) -> Elasticity | None:
     )
 
 
-def launch(program: str, words: Sequence[str], options: Callable[[], Options]) -> int:
-    """Run the command `words`, print why it failed if it did, and return the exit status."""
-    command = list(words)
+def launch(program: str, command: Sequence[str], options: Callable[[], Options]) -> int:
+    """Run `command`, print why it failed if it did, and return the exit status."""
     try:
         if not command:
             raise UsageError("Give the command that each rank runs, as in: python train.py")
-        if command[0].endswith(".py") and not shutil.which(command[0]):
-            command.insert(0, sys.executable)
-        elif "=" in command[0] and command[0].partition("=")[0].isidentifier():
-            command.insert(0, "env")
-        api.run_command(command, options())
+        api.run_command(commands.runnable(command), options())
     except LaunchError as error:
         if error.interrupted_by != signal.SIGPIPE:  # `| head` has seen enough.
-            print(f"{program}: {error}", file=sys.stderr)
+            output.print_error(f"{program}: {error}")
         return error.status
     return 0

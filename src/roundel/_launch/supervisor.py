@@ -56,6 +56,7 @@ def _start_ranks(
     threads = {host: pool.threads_each(host, counts) for host in counts}
     indices = {host: index for index, host in enumerate(counts)}
     rendezvous = {"gloo_rendezvous_addr": pool.address, "gloo_rendezvous_port": pool.port}
+    master, master_port = pool.master_endpoint(places[0].hostname)
     for place in places:
         variables = {**common, **as_variables(rendezvous | place._asdict())}
         if pool.options.torch_variables:
@@ -65,9 +66,10 @@ def _start_ranks(
                 "LOCAL_RANK": str(place.local_rank),
                 "LOCAL_WORLD_SIZE": str(place.local_size),
                 "GROUP_RANK": str(indices[place.hostname]),
-                "MASTER_ADDR": pool.address,
-                "MASTER_PORT": str(pool.port),
-                "TORCHELASTIC_USE_AGENT_STORE": "True",  # Rank 0 is not to serve a store there.
+                "MASTER_ADDR": master,
+                "MASTER_PORT": str(master_port),
+                # With True, no rank would serve a store at an address that the script chooses.
+                "TORCHELASTIC_USE_AGENT_STORE": "False",
             }
         pool.spawn(
             str(place.rank),

@@ -5,6 +5,7 @@ whoever drives it decides what an ending means.
 """
 
 import contextlib
+import math
 import os
 import queue
 import re
@@ -27,6 +28,8 @@ from roundel._rendezvous import addresses, stores
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # Schedulers warn of pre-emption with these.
 _HOST_TIMEOUT = 30.0
+_PAUSE_AT = 2**20  # With this much output unread, the workers are made to wait for its reader.
+_DROP_AT = 2**26  # Those that are being stopped must not wait, so output beyond this is dropped.
 # These describe the launcher's own login or machine, and would be wrong on another.
 _NOT_CARRIED = re.compile(
     r"_|HOME|HOST|HOSTNAME|USER|LOGNAME|SHELL|SHLVL|MAIL|OLDPWD|TMPDIR|DISPLAY|XAUTHORITY"
@@ -96,28 +99,41 @@ class WorkerPool:
         self._watching: set[Connection] = set()
         self._inbox: queue.SimpleQueue[tuple[Connection | None, Event]] = queue.SimpleQueue()
         self._handlers: dict[int, Any] = {}
+        self._paused: set[Connection] = set()  # These agents forward no output for now.
+        self._stopping = False
+        self._signal: signal.Signals | None = None  # The first that was to end the job.
+        self._signalled_at = math.inf
 
     def __enter__(self) -> Self:
-        self.console = Console(self.options, self._on_broken_pipe)
-        self._pipe_broken = False
+        self.console = Console(self.options, lambda: self._on_signal(signal.SIGPIPE))
         if threading.current_thread() is threading.main_thread():
             for number in (*_ENDING_SIGNALS, *_PASSED_SIGNALS, signal.SIGTSTP):
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                     self._handlers[number] = signal.signal(number, self._on_signal)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
             for connection in self.hosts.values():
                 connection.hang_up()
             deadline = time.monotonic() + 10
             for connection in self.hosts.values():
                 connection.finish(max(deadline - time.monotonic(), 0))
-            self.console.close()
+            self._close_console(failed=failure is not None)
         finally:
             vars(self).pop("store", None)  # Closes its port now, not at the next collection.
             for number, handler in self._handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _close_console(self, failed: bool) -> None:
+        """A job that succeeded loses no output, however long its reader pauses.
+
+        Otherwise the reader gets half of the stop timeout, which leaves the launcher time to exit.
+        """
+        failed_at, grace = time.monotonic() if failed else math.inf, self.options.stop_timeout / 2
+        self.console.close(lambda: time.monotonic() < min(failed_at, self._signalled_at) + grace)
+        if self._signal and self.console.backlog and not failed:
+            raise interruption(self._signal)
 
     def add_host(self, host: str) -> None:
         """Start reaching a host. `HostReady` or `HostLost` follows within the start timeout."""
@@ -153,6 +169,12 @@ class WorkerPool:
         except StartupError as error:
             raise LaunchError(str(error)) from None
         self.note(f"the rendezvous is at {self.address} port {self.port}")
+
+    def master_endpoint(self, host: str) -> tuple[str, int]:
+        """An address of `host` that the others reach, and a port there that is kept for a rank."""
+        connection = self.hosts[host]
+        reached_at = connection.hello["route"][1:] or [host.rpartition("@")[2]]
+        return self.address if connection.local else reached_at[0], connection.hello["port"]
 
     def threads_each(self, host: str, workers: Mapping[str, int]) -> int:
         """A worker's share of `host`'s cores, given how many workers each host has."""
@@ -214,6 +236,8 @@ class WorkerPool:
 
     def stop(self, number: int) -> None:
         """Ask every worker to end. Those that outlast the stop timeout or a Ctrl-C are killed."""
+        self._stopping = True
+        self.console.limit_backlog(_DROP_AT)
         self.signal(number)
         self._signal_trees(signal.SIGCONT)
         for patience in (self.options.stop_timeout, 2):
@@ -230,12 +254,13 @@ class WorkerPool:
 
     def next(self, timeout: float | None = None) -> News | None:
         """The next thing that happens, or None if nothing does within `timeout`."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
+            self._pace_output()
             try:
                 # Python runs a handler only once this thread wakes, if another took the signal.
-                wait = min(max(deadline - time.monotonic(), 0), 0.2)
-                if news := self._digest(*self._inbox.get(timeout=wait)):
+                wait = min(max(deadline - time.monotonic(), 0), 0.02 if self._paused else 0.2)
+                if news := self._interpret(*self._inbox.get(timeout=wait)):
                     return news
             except queue.Empty:
                 for host in [h for h, due in self._deadlines.items() if time.monotonic() > due]:
@@ -244,11 +269,21 @@ class WorkerPool:
                 if time.monotonic() >= deadline:
                     return None
 
-    def _digest(self, connection: Connection | None, event: Event) -> News | None:
+    def _congested(self) -> bool:
+        return self.console.backlog > _PAUSE_AT and not self._stopping
+
+    def _pace_output(self) -> None:
+        """Hold output back at the agents, whose news of exits then still gets through."""
+        paused = set(self._ready() if self._congested() else ())
+        for connection in paused ^ self._paused:
+            connection.order("pause_output", paused=connection in paused)
+        self._paused = paused
+
+    def _interpret(self, connection: Connection | None, event: Event) -> News | None:
         if connection is None:
-            return self._obey(event["signal"])
+            return self._handle_signal(event["signal"])
         host, kind = connection.host, event["event"]
-        if self.hosts.get(host) is not connection:  # It has been given up.
+        if self.hosts.get(host) is not connection or kind == "output":
             return None
         if kind == "hello":
             connection.hello = event
@@ -284,7 +319,7 @@ class WorkerPool:
         self.store.set(f"roundel/ended/{worker}", how)
         self.note(f"worker {worker} {how}")
 
-    def _obey(self, number: int) -> Interrupted | None:
+    def _handle_signal(self, number: int) -> Interrupted | None:
         if number in _PASSED_SIGNALS:
             self.signal(number)
         elif number == signal.SIGTSTP:
@@ -307,18 +342,16 @@ class WorkerPool:
     def _hear(self, connection: Connection, event: Event, data: bytes) -> None:
         if event["event"] == "output":
             self.console.feed(event["worker"], event["stream"], data)
-            return
-        if event["event"] == "exit":
+            if connection in self._paused or not self._congested():
+                return  # Otherwise `next` must wake, and pause it.
+        elif event["event"] == "exit":
             event["stderr"] = self.console.retire(event["worker"])
         self._inbox.put((connection, event))
 
     def _on_signal(self, number: int, _: object = None) -> None:
+        if number in _ENDING_SIGNALS and not self._signal:
+            self._signal, self._signalled_at = signal.Signals(number), time.monotonic()
         self._inbox.put((None, {"signal": number}))
-
-    def _on_broken_pipe(self) -> None:
-        if not self._pipe_broken:
-            self._pipe_broken = True
-            self._on_signal(signal.SIGPIPE)
 
 
 def interruption(number: signal.Signals) -> LaunchError:

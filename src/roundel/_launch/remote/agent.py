@@ -29,7 +29,7 @@ GREETING = b"roundel agent ready\n"  # What comes before it is the noise of a lo
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _BACKLOG = 2**20  # With this much unsent, ranks wait for whoever reads their output.
-_LAST_CALL = 1.0  # For helpers to clean up in, such as multiprocessing's resource tracker.
+_CLEANUP_TIME = 1.0  # For helpers to clean up in, such as multiprocessing's resource tracker.
 
 
 class Agent:
@@ -38,7 +38,12 @@ class Agent:
         self._workers: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
         self._streams: dict[int, tuple[str, str]] = {}
         self._unsent = bytearray(GREETING)
-        self._lifeline: socket.socket | None = None
+        self._keepalive: socket.socket | None = None
+        self._paused = False
+        # While it is bound and does not listen, only a server that asks for this port can have it.
+        self._reserved = socket.socket()
+        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reserved.bind(("", 0))
         self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
 
     def serve(self) -> None:
@@ -46,35 +51,37 @@ class Agent:
         self._prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limits[1],) * 2)
-        alarm, bell = os.pipe()
-        for fd in (1, bell):
+        wakeup, waker = os.pipe()
+        for fd in (1, waker):
             os.set_blocking(fd, False)
-        signal.set_wakeup_fd(bell)
+        signal.set_wakeup_fd(waker)
         for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: self.signal(signal.SIGTERM, None))
-        route = os.environ.get("SSH_CONNECTION", "").split()
-        self._emit("hello", machine=socket.gethostname(), cores=usable_cores(), route=route[::2])
+        route = os.environ.get("SSH_CONNECTION", "").split()[::2]  # The client, then this host.
+        machine, port = socket.gethostname(), self._reserved.getsockname()[1]
+        self._emit("hello", machine=machine, cores=usable_cores(), route=route, port=port)
         try:
             with contextlib.suppress(ConnectionError):
-                self._obey(alarm)
+                self._follow_orders(wakeup)
         finally:
-            self._sweep()
+            self._end_descendants()
         with contextlib.suppress(OSError):
             for fd in list(self._streams):
                 self._drain(fd)
-            while self._unsent and select.select([], [1], [], _LAST_CALL)[1]:
+            while self._unsent and select.select([], [1], [], _CLEANUP_TIME)[1]:
                 del self._unsent[: os.write(1, self._unsent)]
 
-    def _obey(self, alarm: int) -> None:
+    def _follow_orders(self, wakeup: int) -> None:
         parent, orders = os.getppid(), b""
         while os.getppid() == parent:  # A fork of a dead launcher may keep stdin open.
             poller = select.poll()
-            for fd in (0, alarm, *(self._streams if len(self._unsent) < _BACKLOG else ())):
+            forwarding = len(self._unsent) < _BACKLOG and not self._paused
+            for fd in (0, wakeup, *(self._streams if forwarding else ())):
                 poller.register(fd, select.POLLIN)
-            if self._lifeline:
-                poller.register(self._lifeline, select.POLLIN)
+            if self._keepalive:
+                poller.register(self._keepalive, select.POLLIN)
             if self._unsent:
                 poller.register(1, select.POLLOUT)
             for fd, _ in poller.poll(1000):
@@ -87,8 +94,8 @@ class Agent:
                         getattr(self, order.pop("do"))(**order)
                 elif fd == 1:
                     del self._unsent[: os.write(1, self._unsent)]
-                elif fd == alarm:
-                    os.read(alarm, 4096)
+                elif fd == wakeup:
+                    os.read(wakeup, 4096)
                 elif fd in self._streams:
                     self._forward(fd)
                 else:
@@ -101,16 +108,16 @@ class Agent:
         The launcher's kernel answers the probes, so a suspended launcher is not a lost one.
         """
         try:
-            line = socket.create_connection((address, port), timeout)
+            probe = socket.create_connection((address, port), timeout)
         except OSError as error:
             self._emit("error", text=f"cannot reach the launcher at {address} port {port}: {error}")
             return
-        line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         interval = min(int(patience / 3) + 1, 32767)
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
-        self._lifeline = line
+        probe.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+        probe.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+        probe.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
+        self._keepalive = probe
 
     def spawn(
         self,
@@ -123,7 +130,7 @@ class Agent:
         columns: dict[str, int | None],
     ) -> None:
         """Start a worker. A stream with `columns` gets a terminal of that width, else a pipe."""
-        ends = {stream: _channel(width) for stream, width in columns.items()}
+        ends = {stream: _pipe_or_terminal(width) for stream, width in columns.items()}
         try:
             process = subprocess.Popen(
                 command,
@@ -156,6 +163,9 @@ class Agent:
         for pid, (name, _) in list(self._workers.items()):
             if worker in (None, name):
                 _kill(-pid, number)
+
+    def pause_output(self, paused: bool) -> None:
+        self._paused = paused
 
     def signal_tree(self, number: int) -> None:
         for pid in _descendants():
@@ -213,19 +223,19 @@ class Agent:
                 if process.returncode:
                     _kill(-pid, signal.SIGTERM)
 
-    def _sweep(self) -> None:
+    def _end_descendants(self) -> None:
         if not self._reap():
             return
         self.signal_tree(signal.SIGTERM)
         self.signal_tree(signal.SIGCONT)
         began = time.monotonic()
         while self._reap() and time.monotonic() - began < 30:  # One stuck in a driver never dies.
-            if time.monotonic() - began > _LAST_CALL:
+            if time.monotonic() - began > _CLEANUP_TIME:
                 self.signal_tree(signal.SIGKILL)
             time.sleep(0.01)
 
 
-def _channel(columns: int | None) -> tuple[int, int]:
+def _pipe_or_terminal(columns: int | None) -> tuple[int, int]:
     if columns:
         with contextlib.suppress(OSError):
             ours, theirs = os.openpty()

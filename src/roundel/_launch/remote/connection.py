@@ -32,7 +32,7 @@ class Connection:
     ) -> None:
         self.host = host
         self.local = addresses.is_this_host(host)
-        self.hello: Event = {}  # The host's `machine` name, its `cores` and ssh's `route`.
+        self.hello: Event = {}  # The host's `machine` name, `cores`, free `port` and ssh `route`.
         self.stdin: int | None = None  # The launcher's, as a descriptor of the agent.
         self._hear = hear
         self._complaints: collections.deque[str] = collections.deque(maxlen=8)
