@@ -5,7 +5,6 @@ import functools
 import os
 import queue
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from roundel._collectives.handle import Handle
 from roundel._errors import RoundelError
+from roundel._rendezvous.polling import attempts
 from roundel._training.internals import before_backward_returns
 
 Started = Handle[Any] | Future[Handle[Any]]
@@ -51,15 +51,12 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """After a timeout the operation goes on, and can be waited for again. Zero is no limit."""
-        if timeout and (limit := timeout.total_seconds()) > 0:
-            began = time.monotonic()
-            while not self.is_completed():
-                if (waited := time.monotonic() - began) > limit:
-                    raise RoundelError(
-                        f"Operation timed out: not every rank took part within {limit:g} s. It "
-                        "goes on, so leave its tensors alone until a later wait() returns."
-                    )
-                time.sleep(min(waited / 8, 0.01))
+        limit = timeout.total_seconds() if timeout else 0
+        if limit > 0 and not any(self.is_completed() for _ in attempts(limit, 0.01)):
+            raise RoundelError(
+                f"Operation timed out: not every rank took part within {limit:g} s. It goes on, "
+                "so leave its tensors alone until a later wait() returns."
+            )
         if self._future is None:
             self._finish()
         else:
