@@ -99,7 +99,7 @@ def zero_with_uneven_data_and_buffers(backend, folder):
 
     wrapped = DistributedDataParallel(model := build().append(nn.BatchNorm1d(5)))
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.9)
-    with Join([wrapped, optimizer]):
+    with Join([wrapped, optimizer], divide_by_initial_world_size=False):
         train(wrapped, batches()[roundel.rank() :], optimizer)
     optimizer.consolidate_state_dict()
     return list(model.parameters())

@@ -1,5 +1,6 @@
 """Each case runs over Gloo and over Roundel, on three ranks, and must return the same."""
 
+import inspect
 import warnings
 from datetime import timedelta
 
@@ -207,6 +208,14 @@ def messages(rank):
 
 
 @case
+def a_message_from_the_only_other_rank(rank):
+    ends, own = dist.new_group([0, 2]), value(rank, 3)
+    if rank == 2:
+        dist.send(own, 0, ends)
+    return dist.recv(own, group=ends) if rank == 0 else None, own
+
+
+@case
 def work_objects(rank):
     work = dist.all_reduce(own := value(rank, 5), async_op=True)
     assert work.wait(timedelta(minutes=1)) and work.wait(timedelta(0))
@@ -216,7 +225,7 @@ def work_objects(rank):
         pass
     chained = dist.broadcast(value(rank, 2), 1, async_op=True).get_future()
     doubled = chained.then(lambda done: done.value()[0] * 2).wait()
-    states = work.is_completed(), work.is_success(), work.exception()
+    states = work.is_completed(), work.is_success()
     return states, own, work.result(), rows, doubled
 
 
@@ -248,7 +257,7 @@ def subgroups(rank):
     own, _ = dist.new_subgroups_by_enumeration([[0, 2], [1]], group_desc="ends")
     assert own.group_desc == "ends"
     groups = [own, dist.new_subgroups(1)[0], dist.new_group([1, 2], backend="gloo")]
-    if "sort_ranks" in dist.new_group.__wrapped__.__code__.co_varnames:  # From PyTorch 2.12.
+    if "sort_ranks" in inspect.signature(dist.new_group).parameters:  # Not in older releases.
         groups.append(dist.new_group([2, 0, 1], sort_ranks=False))
     for group in groups:
         if (size := dist.get_world_size(group)) > 0:

@@ -5,6 +5,7 @@
 import functools
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -89,6 +90,8 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
         self._name: str = options.group_id
         self._unfinished: dict[Work, None] = {}  # Async collectives, oldest first.
+        # DDP's join keeps an allreduce of one number in C++, which does not keep a Work alive.
+        self._scalars: deque[Work] = deque(maxlen=_MOST_UNFINISHED)
         self._coalesced: list[Work] | None = None  # The messages of a coalescing block.
         self._checkpoint_calls = itertools.count()
         self._pairs: dict[int, Pair] = {}
@@ -140,7 +143,10 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             return Work((), list(outputs))
         if len(self._unfinished) > _MOST_UNFINISHED:  # Let go of those that nobody waits for.
             [*self._unfinished, started][0].done()
-        return Work([started], list(outputs), self._unfinished)
+        work = Work([started], list(outputs), self._unfinished)
+        if outputs and outputs[0].numel() == 1:
+            self._scalars.append(work)
+        return work
 
     def _start_coalescing(self, device: torch.device) -> None:
         """Calls go on starting at once. Coalescing only gives them one `Work`."""
@@ -290,6 +296,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             self._pairs[peer] = Pair(self._session, f"pair in {self._name}", ranks)
         started = self._pairs[peer].transfer([*map(_data, tensors)], self._ranks[sender], tag)
         work = Work([started], tensors)
+        work.sender = sender
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
@@ -301,7 +308,9 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         return self._transfer(tensors, sender, sender, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        raise ValueError("The roundel back end, like NCCL, needs to know the sender: pass src.")
+        if self.size() != 2:
+            raise ValueError("The roundel back end, like NCCL, needs to know the sender: pass src.")
+        return self.recv(tensors, 1 - self.rank(), tag)
 
     # The names that PyTorch used before 2.13.
     _allgather_base = all_gather_single

@@ -26,6 +26,8 @@ Started = Handle[Any] | Future[Handle[Any]]
 class Work(dist.Work):
     """The `parts` that fill `outputs`. It stays in `unfinished`, if given, until they have."""
 
+    sender: int  # Only a message has one.
+
     def __init__(
         self,
         parts: "Sequence[Started | Work]",
@@ -35,6 +37,7 @@ class Work(dist.Work):
         super().__init__()
         self._parts, self._outputs = parts, outputs
         self._future: torch.futures.Future[list[Tensor]] | None = None
+        self._finished = not parts
         self._unfinished = {} if unfinished is None else unfinished
         if unfinished is not None:
             unfinished[self] = None
@@ -46,6 +49,7 @@ class Work(dist.Work):
         try:
             for part in self._started():
                 part.wait()
+            self._finished = True
         finally:
             self._unfinished.pop(self, None)
 
@@ -95,6 +99,11 @@ class Work(dist.Work):
     def is_success(self) -> bool:
         return self.exception() is None
 
+    def source_rank(self) -> int:
+        return self.sender
+
+    _source_rank = source_rank
+
     def result(self) -> list[Tensor]:
         self.wait()
         return self._outputs
@@ -103,8 +112,11 @@ class Work(dist.Work):
         if self._future is None:
             gpus = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
             self._future = torch.futures.Future(devices=gpus)  # type: ignore[arg-type]
-            before_backward_returns(self._drive)
-            _in_background(functools.partial(self._complete, self._future, gpus))
+            if self._finished:  # DDP reads the future's value at once, without waiting for it.
+                self._complete(self._future, [])
+            else:
+                before_backward_returns(self._drive)
+                _in_background(functools.partial(self._complete, self._future, gpus))
         return self._future
 
     def _complete(self, future: "torch.futures.Future[Any]", gpus: list[torch.device]) -> None:
