@@ -171,7 +171,7 @@ def pipeline(backend, folder):
     model, rank, size = build(), roundel.rank(), roundel.size()
     own = nn.Sequential(*model[rank : rank + 1 if rank < size - 1 else None], nn.PReLU())
     schedule = ScheduleGPipe(
-        PipelineStage(own, rank, size, torch.device("cpu")), 2, nn.functional.cross_entropy
+        PipelineStage(own, rank, size, torch.device("cpu")), 3, nn.functional.cross_entropy
     )
     batch = torch.utils.data.default_collate(samples())
     schedule.step(*[batch["x"]] * (rank == 0), target=batch["labels"])
@@ -282,9 +282,10 @@ def test_same_weights_as_over_gloo(pool, client, size, tmp_path):
         os.environ.update(
             MASTER_ADDR="127.0.0.1", MASTER_PORT=os.environ["ROUNDEL_GLOO_RENDEZVOUS_PORT"]
         )
-        weights = {}
+        weights, groups = {}, []
         for backend in ("gloo", "roundel"):
             with default_group(backend):
+                groups.append(dist.group.WORLD)  # Gloo aborts if a hook's callback frees it.
                 found = client(backend, str(tmp_path / backend))
                 assert dist.get_backend() == backend
                 weights[backend] = torch.cat([p.detach().flatten() for p in found])

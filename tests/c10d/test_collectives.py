@@ -133,7 +133,7 @@ def test_a_mismatch_is_named_and_the_group_goes_on(run):
     def work(rank):
         with pytest.raises(roundel.MismatchError, match=r"rank 2: +\(4,\)"):
             dist.all_reduce(torch.ones(3 + (rank == 2)))
-        with pytest.raises(roundel.MismatchError, match="numel"):
+        with pytest.raises(roundel.MismatchError, match=r"rank 2: +\(9,\)"):
             dist.all_gather_into_tensor(torch.empty(3), torch.ones(1 + rank))
         with pytest.raises(ValueError, match="the output has 4"):
             dist.all_gather_into_tensor(torch.empty(4), torch.ones(1))
@@ -179,6 +179,39 @@ def test_a_rank_that_dies_under_ddp_is_named(fresh_ranks):
 
     survivor, _ = fresh_ranks(2).attempt(work, timeout=30)
     assert "rank 1 exited with status 4" in str(survivor.error)
+
+
+def test_outputs_that_overlap_their_inputs_or_are_strided(run):
+    def work(rank):
+        n = 70_001
+        every = torch.stack([value(r, 3, n) for r in range(3)])
+        for place in range(3):
+            whole = every[rank].clone()
+            dist.all_gather_into_tensor(whole, whole[place])
+            assert torch.equal(whole, every[:, place])
+            whole = every[rank].clone()
+            dist.reduce_scatter_tensor(whole[place], whole)
+            assert torch.equal(whole[place], every.sum(0)[rank])
+        dist.all_gather_into_tensor(strided := torch.empty(n, 3).t(), every[rank, 0])
+        assert torch.equal(strided, every[:, 0])
+        dist.reduce_scatter_tensor(strided[1], every[rank])
+        assert torch.equal(strided[1], every.sum(0)[rank])
+
+    run(work)
+
+
+def test_no_second_copy_of_the_output_is_made(ranks):
+    def work():
+        rank = roundel.rank()
+        whole, shard = value(rank, 3, 100_000), torch.empty(100_000)
+        with default_group("roundel"), torch.profiler.profile(profile_memory=True) as profile:
+            dist.all_gather_into_tensor(whole, whole[rank])
+            dist.all_gather_into_tensor(whole, shard.fill_(rank))
+            dist.reduce_scatter_tensor(shard, whole)
+        assert shard.unique().tolist() == [3 * rank]
+        return max(event.cpu_memory_usage for event in profile.events()) / shard.nbytes
+
+    assert max(ranks(3).run(work)) < 0.1
 
 
 def test_a_wait_times_out_and_the_operation_goes_on(ranks):

@@ -2,7 +2,6 @@
 
 # mypy: disable-error-code="override, assignment"
 
-import functools
 import itertools
 import threading
 from collections import deque
@@ -21,6 +20,7 @@ from roundel._collectives import sparse, start
 from roundel._collectives.handle import Handle
 from roundel._collectives.verbs.forms import Verb
 from roundel._training.internals import called_by_ddp
+from roundel._transport.tensor_list import even_counts
 
 _OPS = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
 _BITWISE = {"BAND": "min", "BOR": "max", "BXOR": "sum"}
@@ -60,6 +60,18 @@ def _data(tensor: Tensor) -> Tensor:
     return (wait() if wait else tensor).data
 
 
+def _target(output: Tensor, source: Tensor, numel: int, own_offset: int | None = None) -> Tensor:
+    """A flat view of `output` if a result can be written straight into it, or else a buffer.
+
+    The two tensors may overlap only if `source` begins `own_offset` bytes into `output`.
+    """
+    data = _data(output)
+    offset = source.data_ptr() - data.data_ptr()
+    safe = offset == own_offset or not -source.nbytes < offset < data.nbytes
+    fits = (data.numel(), data.dtype, data.device) == (numel, source.dtype, source.device)
+    return data.view(-1) if safe and fits and data.is_contiguous() else source.new_empty(numel)
+
+
 def _fill(targets: Sequence[Tensor], results: Sequence[Tensor], what: str) -> None:
     for target, result in zip(targets, results, strict=True):
         if (target.numel(), target.dtype) != (result.numel(), result.dtype):
@@ -68,15 +80,14 @@ def _fill(targets: Sequence[Tensor], results: Sequence[Tensor], what: str) -> No
                 f"{target.numel()} of {target.dtype}."
             )
         with torch.inference_mode(target.is_inference()):
-            _data(target).copy_(result.view(target.shape))
+            _data(target).copy_(result.view(target.shape))  # Free if `result` is a view of it.
 
 
-def _replace(targets: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
+def _replace(targets: Sequence[Tensor], results: list[Tensor]) -> None:
     """Put sparse results in `targets` themselves, since an alias would not see new entries."""
     for target, result in zip(targets, results, strict=True):
         with torch.inference_mode(target.is_inference()), torch.no_grad():
             target.copy_(result)
-    return results
 
 
 def _flat(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -95,9 +106,8 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         self._coalesced: list[Work] | None = None  # The messages of a coalescing block.
         self._checkpoint_calls = itertools.count()
         self._pairs: dict[int, Pair] = {}
-        self._session: Session
         if isinstance(world := dist.group.WORLD, ProcessGroupRoundel):
-            self._session = world._session
+            self._session: Session = world._session
             self._set = self._session.open(self._name, options.global_ranks_in_group)
         else:
             self._session = Session(options)
@@ -115,14 +125,14 @@ class ProcessGroupRoundel(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         if self._set is self._session.world:
-            return self._session.close()
+            self._session.job.close()  # That closes its subgroups and pairs too.
         self._session.leave(self._set)
         for pair in self._pairs.values():
             if pair.members.done() and not pair.members.exception():
                 self._session.leave(pair.members.result())
 
     def abort(self) -> None:
-        self._session.close("aborted its process group")
+        self._session.job.close("aborted its process group")
 
     def _how(self, options: Any) -> dict[str, Any]:
         how = {"process_set": self._set, "blocking": not getattr(options, "asyncOp", True)}
@@ -143,7 +153,8 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             return Work((), list(outputs))
         if len(self._unfinished) > _MOST_UNFINISHED:  # Let go of those that nobody waits for.
             [*self._unfinished, started][0].done()
-        work = Work([started], list(outputs), self._unfinished)
+        work = Work([started], list(outputs))
+        work.listed_in, self._unfinished[work] = self._unfinished, None
         if outputs and outputs[0].numel() == 1:
             self._scalars.append(work)
         return work
@@ -160,14 +171,19 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         how = _reduction(op or opts) | self._how(opts)
         data = [*map(_data, tensors)]
-        dense = len(data) == 1 and not data[0].is_sparse
-        if how["blocking"] and dense and "compression" not in how:
+        if (
+            how["blocking"]
+            and len(data) == 1
+            and not data[0].is_sparse
+            and "compression" not in how
+        ):
             _allreduce_.run(data[0], self._set, how["op"], how.get("name"), how.get("prescale", 1))
             return Work((), tensors)
         held = data[0].is_cpu and called_by_ddp() and self._session.holds_buckets()
         how["blocking"] |= held
+        handle: Handle[Any]
         if data[0].is_sparse:
-            handle = sparse.allreduce(data, **how)._then(functools.partial(_replace, tensors))
+            handle = sparse.allreduce(data, **how)._then(lambda sums: _replace(tensors, sums))
         else:
             handle = start.allreduce(data, in_place=True, **how)
         return HeldWork(handle, tensors) if held else self._work(handle, tensors)
@@ -215,45 +231,39 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        sizes = str([tensor.numel() for tensor in inputs])
-        handle = start.allgather(_flat(inputs), context={"numel": sizes}, **self._how(opts))
-        return self._work(handle, outputs, lambda got: _fill(outputs, got[0], "all_gather"))
+        pairs = zip(outputs, inputs := _flat(inputs), strict=True)
+        targets = [_target(y, x, len(x) * self.size(), x.nbytes * self.rank()) for y, x in pairs]
+        handle = start.allgather(inputs, outputs=targets, **self._how(opts))
+        return self._work(handle, outputs, lambda _: _fill(outputs, targets, "all_gather"))
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
-    def _scatter_reduced(
-        self, outputs: list[Tensor], inputs: list[Tensor], rows: list[int] | None, opts: Any
-    ) -> Work:
-        handle = start.reducescatter(inputs, rows=rows, **_reduction(opts), **self._how(opts))
-        return self._work(handle, outputs, lambda got: _fill(outputs, got, "reduce_scatter"))
-
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> Work:
-        parts = _flat(inputs[0])
-        return self._scatter_reduced(outputs, [torch.cat(parts)], [*map(len, parts)], opts)
+        parts, how = _flat(inputs[0]), _reduction(opts) | self._how(opts)
+        handle = start.reducescatter([torch.cat(parts)], rows=[*map(len, parts)], **how)
+        return self._work(handle, outputs, lambda got: _fill(outputs, got, "reduce_scatter"))
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        return self._scatter_reduced(outputs, _flat(inputs), None, opts)
+        pairs = zip(outputs, inputs := _flat(inputs), strict=True)
+        targets = [_target(y, x, even_counts(len(x), self.size())[self.rank()]) for y, x in pairs]
+        handle = start.reducescatter(inputs, outputs=targets, **_reduction(opts), **self._how(opts))
+        return self._work(handle, outputs, lambda _: _fill(outputs, targets, "reduce_scatter"))
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def all_to_all_single(
-        self,
-        output: Tensor,
-        tensor: Tensor,
-        output_rows: list[int],
-        rows: list[int],
-        opts: Any = None,
+        self, output: Tensor, tensor: Tensor, expected: list[int], rows: list[int], opts: Any = None
     ) -> Work:
         def deliver(outcome: Any) -> None:
-            if output_rows and outcome[1] != list(output_rows):
+            if expected and outcome[1] != list(expected):
                 raise ValueError(
-                    f"all_to_all_single: output_split_sizes is {list(output_rows)}, but the "
+                    f"all_to_all_single: output_split_sizes is {list(expected)}, but the "
                     f"ranks sent {outcome[1]} rows."
                 )
             _fill([output], outcome[:1], "all_to_all_single")

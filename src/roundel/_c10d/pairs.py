@@ -1,8 +1,9 @@
 """Send and receive, as a broadcast in a group of the two ranks that is formed at first use."""
 
+import itertools
 import threading
-from collections import Counter
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -40,16 +41,13 @@ class Pair:
     """Forming waits for the peer, so it happens on another thread: `isend` must not block."""
 
     def __init__(self, session: Session, name: str, ranks: list[int]) -> None:
-        self._sent: Counter[tuple[int, int]] = Counter()
-        self._lock = threading.Lock()
+        self._numbers: dict[tuple[int, int], Iterator[int]] = defaultdict(itertools.count)
         self.members = members = _Watched(set())
         form = [lambda: session.open(name, ranks, members.waiters)]
         threading.Thread(target=members.run, args=form, name="roundel-connect", daemon=True).start()
 
     def transfer(self, tensors: list[Tensor], sender: int, tag: int) -> Started:
-        with self._lock:
-            name = f"message {self._sent[sender, tag]} from rank {sender} with tag {tag}"
-            self._sent[sender, tag] += 1
+        name = f"message {next(self._numbers[sender, tag])} from rank {sender} with tag {tag}"
 
         def begin() -> Handle[Any]:
             members = self.members.result()

@@ -41,7 +41,7 @@ class Session:
         self.job = Job(Rendezvous(rank, size, store, address, endings), settings)
         self.world = _as_set(self.job.world)
         self._opened: Counter[str] = Counter()
-        at_exit(functools.partial(_close, weakref.ref(self)))
+        at_exit(functools.partial(_close, weakref.ref(self.job)))
 
     def open(
         self, name: str, ranks: Sequence[int], waiters: Collection[int] | None = None
@@ -64,12 +64,9 @@ class Session:
         if members._engine and not self.job.closed:
             self.job.close_group(members._engine)
 
-    def close(self, how: str | None = None) -> None:
-        self.job.close(how)
 
-
-def _close(session: "weakref.ref[Session]", how: str | None) -> None:
-    if alive := session():
+def _close(job: "weakref.ref[Job]", how: str | None) -> None:
+    if alive := job():
         alive.close(how)
 
 

@@ -24,23 +24,16 @@ Started = Handle[Any] | Future[Handle[Any]]
 
 
 class Work(dist.Work):
-    """The `parts` that fill `outputs`. It stays in `unfinished`, if given, until they have."""
+    """Stands for the `parts` that fill `outputs`."""
 
     sender: int  # Only a message has one.
 
-    def __init__(
-        self,
-        parts: "Sequence[Started | Work]",
-        outputs: list[Tensor],
-        unfinished: "dict[Work, None] | None" = None,
-    ) -> None:
+    def __init__(self, parts: "Sequence[Started | Work]", outputs: list[Tensor]) -> None:
         super().__init__()
         self._parts, self._outputs = parts, outputs
         self._future: torch.futures.Future[list[Tensor]] | None = None
         self._finished = not parts
-        self._unfinished = {} if unfinished is None else unfinished
-        if unfinished is not None:
-            unfinished[self] = None
+        self.listed_in: dict[Work, None] = {}  # It removes itself on finishing.
 
     def _started(self) -> "list[Handle[Any] | Work]":
         return [part.result() if isinstance(part, Future) else part for part in self._parts]
@@ -51,7 +44,7 @@ class Work(dist.Work):
                 part.wait()
             self._finished = True
         finally:
-            self._unfinished.pop(self, None)
+            self.listed_in.pop(self, None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """After a timeout the operation goes on, and can be waited for again. Zero is no limit."""
@@ -143,12 +136,9 @@ class HeldWork(Work):
         return self._promised
 
 
-@functools.cache
-def _side_stream(gpu: torch.device) -> "torch.cuda.Stream":
-    return torch.cuda.Stream(gpu)
-
-
-_idle: "queue.SimpleQueue[queue.SimpleQueue[Callable[[], None]]]" = queue.SimpleQueue()
+_side_stream = functools.cache(torch.cuda.Stream)
+_idle: "list[queue.SimpleQueue[Callable[[], None]]]" = []  # The inboxes of threads without a task.
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def _in_background(task: Callable[[], None]) -> None:
@@ -158,8 +148,8 @@ def _in_background(task: Callable[[], None]) -> None:
     and count as threads that may yet end a deadlock.
     """
     try:
-        inbox = _idle.get_nowait()
-    except queue.Empty:
+        inbox = _idle.pop()
+    except IndexError:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_serve, args=[inbox], name="roundel-future", daemon=True).start()
     inbox.put(task)
@@ -168,12 +158,4 @@ def _in_background(task: Callable[[], None]) -> None:
 def _serve(inbox: "queue.SimpleQueue[Callable[[], None]]") -> None:
     while True:
         inbox.get()()
-        _idle.put(inbox)
-
-
-def _forget_threads() -> None:
-    global _idle
-    _idle = queue.SimpleQueue()
-
-
-os.register_at_fork(after_in_child=_forget_threads)
+        _idle.append(inbox)
