@@ -1,4 +1,7 @@
-"""The little that the shared code needs from a framework. The base class serves PyTorch."""
+"""What the code that all Keras back ends share needs from the framework underneath.
+
+`Bridge` implements it for PyTorch; TensorFlow and JAX each have a subclass.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,30 +23,26 @@ class Bridge:
         """`function`, hidden from a compiler that rewrites Python code."""
         return eager(function)
 
-    def through(self, work: Work, tensors: Sequence[Any]) -> list[Any]:
+    def call_on_host(self, work: Work, tensors: Sequence[Any]) -> list[Any]:
         """Run `work` on the tensors' values: now, or in program order whenever the graph runs.
 
         Its results have the shapes and dtypes of its arguments.
         """
         return list(work(list(tensors)))
 
-    def allreduce(self, tensors: Sequence[Any], observe: Any = None, **options: Any) -> list[Any]:
-        def work(values: list[Any]) -> list[Any]:
-            results = start_allreduce(values, blocking=True, **options).wait()
-            if observe:
-                observe(values, results)
-            return results
-
-        return self.through(work, tensors)
+    def allreduce(self, tensors: Sequence[Any], **options: Any) -> list[Any]:
+        return self.call_on_host(
+            lambda values: start_allreduce(values, blocking=True, **options).wait(), tensors
+        )
 
     def broadcast(self, tensors: Sequence[Any], root: int, **options: Any) -> list[Any]:
-        return self.through(
+        return self.call_on_host(
             lambda values: start_broadcast(values, root, blocking=True, **options).wait(), tensors
         )
 
-    def number(self, read: Callable[[], int]) -> Any:
-        """What `read` returns when the graph runs. An elastic job's size outlasts no graph."""
-        return self.through(lambda _: [np.int32(read())], [np.int32(0)])[0]
+    def read_when_run(self, read: Callable[[], int]) -> Any:
+        """Call `read` whenever the graph runs, since an elastic job's size can change."""
+        return self.call_on_host(lambda _: [np.int32(read())], [np.int32(0)])[0]
 
     def divide(self, tensor: Any, number: Any) -> Any:
         return tensor / int(number)
@@ -51,10 +50,10 @@ class Bridge:
     def value_of(self, variable: Any) -> Any:
         return variable.value.detach()
 
-    def one_and_firsts(self, tensors: Sequence[Any]) -> Any:
-        """A float32 vector: 1, then the first element of each tensor."""
-        firsts = [x[(0,) * x.ndim].float() for x in tensors]
-        return torch.stack([torch.ones_like(firsts[0]), *firsts])
+    def sample(self, tensors: Sequence[Any], strides: Sequence[int]) -> Any:
+        """One float32 vector of every so many elements of each tensor, which NumPy can read."""
+        pairs = zip(tensors, strides, strict=True)
+        return torch.cat([x.detach().reshape(-1)[::stride].float().cpu() for x, stride in pairs])
 
     def zeros_like(self, variable: Any) -> Any:
         return torch.zeros_like(variable.value)
@@ -73,7 +72,7 @@ class Bridge:
         """For a tensor of which `is_sparse` is true."""
         return self.allreduce([self.dense(tensor)], **options)[0]
 
-    def settle(self) -> None:
+    def wait_for_graphs(self) -> None:
         """Wait for the collectives of graphs that this thread has launched."""
 
     def recover(self) -> None:

@@ -1,57 +1,88 @@
-"""Notices replicas that differ, most often because nothing broadcast the first weights."""
+"""Gives Roundel's replica check the weights of a Keras model or of a gradient tape.
+
+A graph cannot hand over all its weights now and then, so the check sees a sample of each.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from horovod._keras.bridge import Bridge
 from roundel import ProcessSet
-from roundel._adapter import log
+from roundel._adapter import Options, ReplicaCheck, find_difference, sample_stride, until_join
 
-_SAMPLED = 4
-_PATIENCE = 3  # Scripts commonly broadcast after their first step.
+_BROADCASTS = "broadcast_variables(), or fit() with BroadcastGlobalVariablesCallback(0),"
 
 
-class DriftWatch:
-    """A few weights travel with each step's gradients, and their mean should be this rank's own.
+@dataclass
+class _History:
+    """It is kept with the job, because a tape lasts for only one step."""
 
-    A checksum of them all would have to be computed in the graph, at every step.
+    check: ReplicaCheck = field(default_factory=lambda: ReplicaCheck(Options.check_every, False))
+    steps: int = 0
+    differed: bool = False  # At the last step.
+
+    def begin_step(self) -> bool:
+        """Count a step, and return whether it has a check."""
+        self.steps += 1
+        return self.differed or self.check.is_due(self.steps - 1)
+
+    def record(self, difference: str | None) -> None:
+        # Scripts commonly broadcast after their first step, so a difference must be seen twice.
+        if difference and self.differed:
+            self.check.report(difference)
+        self.differed = bool(difference) and not self.differed
+
+
+def check_replicas(
+    bridge: Bridge,
+    process_set: ProcessSet,
+    variables: Sequence[Any],
+    labels: Mapping[int, str],
+    values: Sequence[Any] | None,
+) -> None:
+    """Log a warning if the ranks differ in those `variables` whose indices are in `labels`.
+
+    Every member calls this once in each step. `values`, if given, stand for the variables' own.
     """
+    sizes = {i: _size(variables[i]) for i in labels}
+    strides = {i: sample_stride(size) for i, size in sizes.items() if size}
+    model = tuple(map(_size, variables))  # Tells apart the parts of a GAN, alike on every rank.
 
-    _strikes = 0  # For the process, since a tape lasts only one step.
+    def history() -> _History:
+        found: _History = until_join(process_set).setdefault((_History, model), _History())
+        return found
 
-    def __init__(self, bridge: Bridge, process_set: ProcessSet, tolerance: float) -> None:
-        self._bridge = bridge
-        self._process_set = process_set
-        self._tolerance = tolerance
+    def sample() -> Any:
+        tensors = [values[i] if values else bridge.value_of(variables[i]) for i in strides]
+        return bridge.sample(tensors, list(strides.values()))
 
-    def sample(self, variables: Mapping[int, Any], values: Sequence[Any] | None) -> Any:
-        """A one, to count the ranks that are not in join(), then a weight of each large variable.
-
-        `values` stand for the variables' own, by index. None if there is nothing to sample.
-        """
-        sizes = {
-            i: math.prod(length or 0 for length in variable.shape)
-            for i, variable in variables.items()
-            if hasattr(variable, "assign") and "float" in str(variable.dtype)
-        }
-        chosen = sorted(filter(sizes.get, sizes), key=lambda i: -sizes[i])[:_SAMPLED]
-        tensors = [values[i] if values else self._bridge.value_of(variables[i]) for i in chosen]
-        return self._bridge.one_and_firsts(tensors) if tensors else None
-
-    def compare(self, given: list[Any], reduced: list[Any]) -> None:
-        """The samples are last in both lists."""
-        if self._strikes >= _PATIENCE or self._process_set.rank() != 0:
-            return
-        own, total = np.array(given[-1].tolist()), np.array(reduced[-1].tolist())
-        with np.errstate(invalid="ignore"):
-            gaps = abs(total / total[0] - own) > self._tolerance * (abs(own) + 0.01)
-        DriftWatch._strikes = self._strikes + 1 if gaps.any() else 0
-        if self._strikes == _PATIENCE:
-            log.warning(
-                "The ranks hold different weights, so averaging their gradients trains no one "
-                "model. Pass BroadcastGlobalVariablesCallback(0) to fit(), or call "
-                "broadcast_variables(), and give every rank the same learning rate."
+    def compare(joined: Any) -> None:
+        lengths = [math.ceil(sizes[i] / stride) for i, stride in strides.items()]
+        parts = torch.tensor(np.asarray(joined)).split(lengths)
+        named = [(f"{labels[i]}, sampled", part) for i, part in zip(strides, parts, strict=True)]
+        history().record(
+            find_difference(
+                named, {}, name="replica check", process_set=process_set, broadcasts=_BROADCASTS
             )
+        )
+
+    def in_graph(arrays: list[Any]) -> list[Any]:
+        if history().begin_step():
+            compare(arrays[0])
+        return arrays
+
+    if strides and bridge.is_traced(values or ()):
+        bridge.call_on_host(in_graph, [sample()])
+    elif strides and history().begin_step():
+        compare(sample())
+
+
+def _size(variable: Any) -> int:
+    """How many weights it has. A tape's source that is a plain tensor has none."""
+    is_weight = hasattr(variable, "assign") and "float" in str(variable.dtype)
+    return math.prod(length or 0 for length in variable.shape) if is_weight else 0

@@ -17,7 +17,7 @@ T = TypeVar("T")
 _recent: collections.deque[tuple[type[RoundelError], str]] = collections.deque(maxlen=4096)
 
 
-def recorded(work: Callable[..., T]) -> Callable[..., T]:
+def recording_errors(work: Callable[..., T]) -> Callable[..., T]:
     def wrapper(*args: Any) -> T:
         try:
             return work(*args)
@@ -28,7 +28,7 @@ def recorded(work: Callable[..., T]) -> Callable[..., T]:
     return wrapper
 
 
-def unmasked(function: Callable[..., T]) -> Callable[..., T]:
+def with_original_errors(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, raising Roundel's error wherever a framework has wrapped one."""
 
     @functools.wraps(function)

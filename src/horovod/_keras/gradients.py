@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from horovod._keras.bridge import Bridge
-from horovod._keras.drift import DriftWatch
+from horovod._keras.drift import check_replicas
 from horovod.common._conventions import compressed
 from roundel import Max
-from roundel._adapter import Cast, Options, job_token, start_allreduce
+from roundel._adapter import Options, job_token, start_allreduce
 
 # The reductions have no name. So a rank that has left the training loop early meets the others'
 # gradients with its next unnamed call, and all get an error at once.
@@ -18,7 +18,7 @@ _CONTEXT: dict[str, int | str] = {"the call": "the reduction of gradients"}
 
 
 def label(index: int, variable: Any) -> str:
-    """The path is left out: its numbers count the layers that this process has ever made."""
+    """A name for messages. Keras's own path would not do: ranks may number layers differently."""
     name = getattr(variable, "name", None) if hasattr(variable, "assign") else None
     return f"variable {index} ({name})" if name else f"variable {index}"
 
@@ -28,11 +28,6 @@ class Reducer:
         self._bridge = bridge
         self._options = options
         self._scale_local = scale_local_gradients
-        self._watch = None
-        compression = options.compression
-        if isinstance(compression, Cast) and options.op != "adasum":  # Else the mean is not a mean.
-            tolerance = 0.05 if compression.dtype else 1e-4
-            self._watch = DriftWatch(bridge, options.process_set, tolerance)
         self.local: dict[Any, Any] = {}  # The variables that each rank keeps to itself.
 
     def keep_local(self, variable: Any) -> None:
@@ -56,43 +51,39 @@ class Reducer:
         is_local = [bridge.identity(variable) in self.local for variable in variables]
         shared = [i for i, local in enumerate(is_local) if not local]
         if self._scale_local and any(is_local):
-            size = bridge.number(options.process_set.size)
+            size = bridge.read_when_run(options.process_set.size)
             for i, gradient in enumerate(results):
                 if is_local[i] and gradient is not None:
                     results[i] = bridge.divide(gradient, size)
 
-        dense, sparse = self._sort(results, shared)
-        how: dict[str, Any] = {
-            "op": options.op,
-            "process_set": options.process_set,
-            "context": _CONTEXT,
-        }
+        dense, sparse = self._dense_and_sparse(results, shared)
+        how = {"op": options.op, "process_set": options.process_set, "context": _CONTEXT}
         if dense:
             tensors = [
                 bridge.zeros_like(variables[i]) if results[i] is None else bridge.dense(results[i])
                 for i in dense
             ]
-            labels = tuple(label(i, variables[i]) for i in dense)
-            more: dict[str, Any] = {
-                "prescale": 1 / options.predivide,
-                "postscale": options.predivide,
-            }
-            if self._watch:
-                sample = self._watch.sample({i: variables[i] for i in dense}, values)
-                if sample is not None:
-                    tensors, labels = [*tensors, sample], (*labels, "a sample of the weights")
-                    more["observe"] = self._watch.compare
+            labels = {i: label(i, variables[i]) for i in dense}
             reduced = compressed(
-                bridge.allreduce, tensors, options.compression, labels=labels, **more, **how
+                bridge.allreduce,
+                tensors,
+                options.compression,
+                labels=tuple(labels.values()),
+                prescale=1 / options.predivide,
+                postscale=options.predivide,
+                **how,
             )
-            for i, gradient in zip(dense, reduced, strict=False):
+            for i, gradient in zip(dense, reduced, strict=True):
                 results[i] = gradient
+            check_replicas(bridge, options.process_set, variables, labels, values)
         for i in sparse:
             how["context"] = _CONTEXT | {"the gradient": label(i, variables[i])}
             results[i] = bridge.sparse_allreduce(results[i], **how)
         return results
 
-    def _sort(self, gradients: list[Any], shared: list[int]) -> tuple[list[int], list[int]]:
+    def _dense_and_sparse(
+        self, gradients: list[Any], shared: list[int]
+    ) -> tuple[list[int], list[int]]:
         """Which gradients travel dense, and which sparse.
 
         Eager code can branch on its data, so the ranks vote. A graph's gradients are fixed when
@@ -103,7 +94,7 @@ class Reducer:
         densify = self._options.sparse_as_dense or self._options.op == "adasum"
         dense = [densify or not bridge.is_sparse(gradients[i]) for i in shared]
         if not bridge.is_traced(gradients):
-            bridge.settle()
+            bridge.wait_for_graphs()
             present, dense = start_allreduce(
                 [np.array([present, dense], np.int32)],
                 op=Max,
@@ -145,7 +136,7 @@ class Accumulator:
             return [np.bool_(due), *(sums[i] for i in given)]
 
         if bridge.is_traced(gradients):
-            due, *values = bridge.through(work, [np.bool_(False), *given.values()])
+            due, *values = bridge.call_on_host(work, [np.bool_(False), *given.values()])
             sums = dict(zip(given, values, strict=True))
         else:
             sums, due = self._add(key, given)

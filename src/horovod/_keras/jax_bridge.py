@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from horovod._keras.bridge import Bridge, Work
-from horovod._keras.failures import recorded
+from horovod._keras.failures import recording_errors
 
 
 class JaxBridge(Bridge):
@@ -19,9 +19,9 @@ class JaxBridge(Bridge):
         # made just once, while tracing, because its arguments happen to be constants.
         return any(isinstance(x, jax.core.Tracer) for x in (*tensors, jnp.add(0, 0)))
 
-    def through(self, work: Work, tensors: Sequence[Any]) -> list[Any]:
+    def call_on_host(self, work: Work, tensors: Sequence[Any]) -> list[Any]:
         if not self.is_traced(tensors):
-            self.settle()
+            self.wait_for_graphs()
             return [jnp.asarray(result) for result in work([np.asarray(x) for x in tensors])]
         forms = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors]
 
@@ -29,7 +29,7 @@ class JaxBridge(Bridge):
             results = work([np.asarray(value) for value in values])
             return [np.asarray(x, form.dtype) for x, form in zip(results, forms, strict=True)]
 
-        return list(io_callback(recorded(callback), forms, *tensors, ordered=True))
+        return list(io_callback(recording_errors(callback), forms, *tensors, ordered=True))
 
     def divide(self, tensor: Any, number: Any) -> Any:
         return tensor / number.astype(tensor.dtype)
@@ -37,8 +37,9 @@ class JaxBridge(Bridge):
     def value_of(self, variable: Any) -> Any:
         return variable.value
 
-    def one_and_firsts(self, tensors: Sequence[Any]) -> Any:
-        return jnp.array([1, *(x[(0,) * x.ndim] for x in tensors)], jnp.float32)
+    def sample(self, tensors: Sequence[Any], strides: Sequence[int]) -> Any:
+        pairs = zip(tensors, strides, strict=True)
+        return jnp.concatenate([x.ravel()[::stride] for x, stride in pairs], dtype=jnp.float32)
 
     def zeros_like(self, variable: Any) -> Any:
         return jnp.zeros(variable.shape, variable.dtype)
@@ -46,7 +47,7 @@ class JaxBridge(Bridge):
     def dense(self, tensor: Any) -> Any:
         return tensor.todense() if hasattr(tensor, "todense") else tensor
 
-    def settle(self) -> None:
+    def wait_for_graphs(self) -> None:
         jax.effects_barrier()
 
     def recover(self) -> None:
@@ -55,5 +56,5 @@ class JaxBridge(Bridge):
         from jax._src.dispatch import runtime_tokens
 
         with contextlib.suppress(Exception):
-            self.settle()
+            self.wait_for_graphs()
         runtime_tokens.clear()

@@ -15,8 +15,8 @@ from roundel._adapter import Op, Options
 
 
 class _Distributed:
-    """Comes before the optimizer's own class. Its fields are set on a class made for each wrapper,
-    because the instance's dictionary is the wrapped optimizer's: the two have one state.
+    """A mixin that precedes the optimizer's own class. Its fields are set on a class made for each
+    wrapper, because the wrapper shares its instance dictionary with the wrapped optimizer.
     """
 
     _plain: Callable[[], Any]  # Not the optimizer itself, which Keras would find and save.
@@ -115,15 +115,15 @@ def _class_for(plain: Any, reducer: Reducer, accumulator: Accumulator | None) ->
     cls = type(base.__name__, (_Distributed, base), fields)
     package, _, name = keras.saving.get_registered_name(base).partition(">")
     if name:
-        for each in (cls, base):  # The name loads as the last.
+        for each in (cls, base):  # A name loads as the class that was registered last.
             keras.saving.register_keras_serializable(package, name)(each)
     return cls
 
 
-def _twin(optimizer: Any, cls: type) -> Any:
-    twin: Any = object.__new__(cls)
-    object.__setattr__(twin, "__dict__", vars(optimizer))
-    return twin
+def _sharing_state(optimizer: Any, cls: type) -> Any:
+    shared: Any = object.__new__(cls)
+    object.__setattr__(shared, "__dict__", vars(optimizer))
+    return shared
 
 
 @functools.cache
@@ -142,7 +142,7 @@ def _reduce_before_loss_scaling() -> None:
             original(self, inner, *args, **kwargs)
             return
         original(self, inner._plain(), *args, **kwargs)
-        cls = _class_for(_twin(self, type(self)), inner._reducer, inner._accumulator)
+        cls = _class_for(_sharing_state(self, type(self)), inner._reducer, inner._accumulator)
         object.__setattr__(self, "__class__", cls)
 
     LossScaleOptimizer.__init__ = init
@@ -190,7 +190,7 @@ def distribute(
     )
     _reduce_before_loss_scaling()
     plain = optimizer._plain() if isinstance(optimizer, _Distributed) else optimizer
-    return _twin(plain, _class_for(plain, reducer, accumulator))
+    return _sharing_state(plain, _class_for(plain, reducer, accumulator))
 
 
 def weights_of(local_layers: Any) -> list[Any]:

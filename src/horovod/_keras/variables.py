@@ -35,7 +35,7 @@ def broadcast_model(
 
     Returns False on every rank, having sent nothing, if some rank's model is not built.
     """
-    bridge().settle()
+    bridge().wait_for_graphs()
     position = {bridge().identity(weight): i for i, weight in enumerate(model.weights)}
     trained = [
         [position.get(bridge().identity(v)) for v in o._trainable_variables] if o.built else None

@@ -1,9 +1,10 @@
 """Horovod's framework-neutral elastic classes, over `roundel.elastic`."""
 
+import abc
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from roundel import elastic
+from roundel import broadcast_object, elastic, rank
 from roundel._adapter import elastic_loop
 
 __all__ = ["ObjectState", "State", "run_fn"]
@@ -27,6 +28,36 @@ class ObjectState(elastic.ObjectState, State):
     def _broadcast(self, values: dict[str, Any]) -> dict[str, Any]:
         shared: dict[str, Any] = self._bcast_object(values)
         return shared
+
+
+class VariableState(ObjectState):
+    """A framework's variables, and any further values, which become attributes."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        self._save_variables()
+        super().__init__(bcast_object=broadcast_object, get_rank=rank, **kwargs)
+
+    def save(self) -> None:
+        self._save_variables()
+        super().save()
+
+    def restore(self) -> None:
+        self._restore_variables()
+        super().restore()
+
+    def sync(self) -> None:
+        self._broadcast_variables()
+        self._save_variables()
+        super().sync()
+
+    @abc.abstractmethod
+    def _save_variables(self) -> None: ...
+
+    @abc.abstractmethod
+    def _restore_variables(self) -> None: ...
+
+    @abc.abstractmethod
+    def _broadcast_variables(self) -> None: ...
 
 
 def run_fn(func: Callable[..., T], reset: Callable[[], object]) -> Callable[..., T]:

@@ -25,7 +25,7 @@ def _array(value: Any, what: str) -> Any:
             f"{what} cannot run inside jax.jit, which fixes the shape of its result beforehand. "
             "Call it outside, or compile the model with jit_compile=False."
         )
-    bridge().settle()
+    bridge().wait_for_graphs()
     return np.asarray(keras.ops.convert_to_tensor(value))
 
 

@@ -68,7 +68,7 @@ class MetricAverageCallback(keras.callbacks.Callback):
             for key, x in logs.items()
             if keras.ops.is_tensor(x) or isinstance(x, int | float | np.ndarray | np.number)
         }
-        bridge().settle()
+        bridge().wait_for_graphs()
         gathered: dict[str, list[Any]] = {}
         for theirs in allgather_object(arrays):
             for key, value in theirs.items():

@@ -6,12 +6,11 @@ from typing import Any, TypeVar
 import keras
 
 from horovod._keras.backend import bridge
-from horovod._keras.failures import unmasked
+from horovod._keras.failures import with_original_errors
 from horovod._keras.optimizer import build
 from horovod._keras.variables import broadcast_model, optimizers_of
-from horovod.common.basics import init, rank, shutdown
-from horovod.common.elastic import ObjectState, run_fn
-from roundel import broadcast_object
+from horovod.common.basics import init, shutdown
+from horovod.common.elastic import VariableState, run_fn
 
 __all__ = [
     "CommitStateCallback",
@@ -33,10 +32,10 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
         bridge().recover()
         init()
 
-    return run_fn(unmasked(func), reset)
+    return run_fn(with_original_errors(func), reset)
 
 
-class KerasState(ObjectState):
+class KerasState(VariableState):
     """A built model, its optimizer, and any further values, which become attributes."""
 
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
@@ -51,8 +50,7 @@ class KerasState(ObjectState):
         for each in (getattr(model, "optimizer", None), self.optimizer):
             if each is not None:
                 build(each, model.trainable_variables)
-        self._save_variables()
-        super().__init__(bcast_object=broadcast_object, get_rank=rank, **kwargs)
+        super().__init__(**kwargs)
 
     def _optimizers(self) -> list[Any]:
         held = optimizers_of(self.model)
@@ -68,20 +66,13 @@ class KerasState(ObjectState):
         values = {id(v): keras.ops.convert_to_numpy(v).copy() for v in self._variables()}
         self._saved_variables = values
 
-    def save(self) -> None:
-        self._save_variables()
-        super().save()
-
-    def restore(self) -> None:
+    def _restore_variables(self) -> None:
         for variable in self._variables():
             saved = self._saved_variables.get(id(variable))
             variable.assign(bridge().zeros_like(variable) if saved is None else saved.copy())
-        super().restore()
 
-    def sync(self) -> None:
+    def _broadcast_variables(self) -> None:
         broadcast_model(self.model, self._optimizers(), 0)
-        self._save_variables()
-        super().sync()
 
 
 class CommitStateCallback(keras.callbacks.Callback):

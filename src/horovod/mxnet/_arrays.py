@@ -1,4 +1,4 @@
-"""Between MXNet's arrays and the tensors that Roundel takes, through DLPack.
+"""Converts between MXNet's arrays and PyTorch's tensors, through DLPack.
 
 MXNet's engine knows nothing of a view. So a view is taken afresh for each use, which waits for
 the operations queued on its array, and is finished with before MXNet gets the array back.
@@ -55,15 +55,15 @@ def gradient_of(what: str, array: NDArray) -> Tensor:
     return rows_of(rows, values.view(len(rows), *array.shape[1:]), torch.Size(array.shape))
 
 
-def release(tensor: Tensor) -> None:
+def synchronize(tensor: Tensor) -> None:
     """Finish what PyTorch has queued on `tensor`, since MXNet runs on streams of its own."""
     if tensor.is_cuda:
         torch.cuda.current_stream(tensor.device).synchronize()
 
 
-def lend(tensor: Tensor) -> NDArray:
+def array_view(tensor: Tensor) -> NDArray:
     """`tensor` as an array on the same memory. Wait for what is queued on it before letting go."""
-    release(tensor)
+    synchronize(tensor)
     if not tensor.is_sparse:
         return mx.nd.from_dlpack(to_dlpack(tensor if tensor.dim() else tensor.view(1)))
     values = tensor.values()
@@ -71,7 +71,7 @@ def lend(tensor: Tensor) -> NDArray:
     shape, dtype = tuple(tensor.shape), _numpy_type(values)
     if not len(values):
         return mx.nd.sparse.zeros("row_sparse", shape, context, dtype)
-    parts = (lend(values), lend(tensor.indices()[0]))
+    parts = (array_view(values), array_view(tensor.indices()[0]))
     array = mx.nd.sparse.row_sparse_array(parts, shape, context, dtype)
     array.wait_to_read()
     return array
@@ -85,18 +85,18 @@ def store(array: NDArray, tensor: Tensor) -> None:
     """Put `tensor` in `array`, in the array's dtype and storage type."""
     if is_viewable(array):
         view = tensor_of("", array, writing=True)
-        release(view.copy_(tensor.to_dense()))
+        synchronize(view.copy_(tensor.to_dense()))
     elif array.dtype == np.bool_:
         array[:] = tensor.cpu().numpy()
     else:
-        lend(tensor).astype(array.dtype, copy=False).tostype(array.stype).copyto(array)
+        array_view(tensor).astype(array.dtype, copy=False).tostype(array.stype).copyto(array)
         array.wait_to_read()
 
 
-def give_back(array: NDArray, tensor: Tensor) -> NDArray:
+def write_back(array: NDArray, tensor: Tensor) -> NDArray:
     """Make `array` hold what has been written to its `tensor_of`."""
     if is_viewable(array):
-        release(tensor)
+        synchronize(tensor)
     else:
         store(array, tensor)
     return array
@@ -105,7 +105,7 @@ def give_back(array: NDArray, tensor: Tensor) -> NDArray:
 def array_like(original: NDArray, tensor: Tensor) -> NDArray:
     """`tensor` as a new array, of the class and on the context of `original`."""
     if tensor.is_sparse:
-        return lend(tensor).as_in_context(original.context)
+        return array_view(tensor).as_in_context(original.context)
     with mx.np_shape(mx.is_np_shape() or not tensor.numel() or not tensor.dim()):
         array = mx.nd.empty(tuple(tensor.shape), original.context, _numpy_type(tensor))
         if tensor.numel():

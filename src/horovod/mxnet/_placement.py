@@ -24,9 +24,7 @@ _LINE = re.compile(
 class _Node:
     name: str
     op: str | None = None  # None for a variable.
-    inputs: list[tuple["_Node", int]] = field(
-        default_factory=list
-    )  # With the number of the output.
+    inputs: list[tuple["_Node", int]] = field(default_factory=list)  # (node, output number)
     device: str | None = None
 
 

@@ -50,7 +50,7 @@ class _MXNetOptimizer(Rule):
 
     def apply(self, updates: Sequence[Update]) -> None:
         for update in updates:
-            with self._using(update.options), _lent(update) as (gradient, weight):
+            with self._using(update.options), _as_arrays(update) as (gradient, weight):
                 self.updater(update.entry.key, gradient, weight)
 
     @contextlib.contextmanager
@@ -98,13 +98,13 @@ class _MXNetOptimizer(Rule):
 
 class _MXNetUpdater(Updater):
     def call(self, update: Update) -> None:
-        with _lent(update) as arrays:
+        with _as_arrays(update) as arrays:
             self.function(update.entry.key, *arrays)
 
 
 @contextlib.contextmanager
-def _lent(update: Update) -> Iterator[tuple[NDArray, NDArray]]:
-    arrays = _arrays.lend(update.total), _arrays.lend(update.entry.value.data)
+def _as_arrays(update: Update) -> Iterator[tuple[NDArray, NDArray]]:
+    arrays = _arrays.array_view(update.total), _arrays.array_view(update.entry.value.data)
     try:
         yield arrays
     finally:
@@ -128,20 +128,20 @@ def _outputs(what: str, out: Any) -> Iterator[Any]:
 
     yield _mapped(open_, out)
     for array, tensor in pairs:
-        _arrays.give_back(array, tensor.coalesce() if tensor.is_sparse else tensor)
+        _arrays.write_back(array, tensor.coalesce() if tensor.is_sparse else tensor)
 
 
 @contextlib.contextmanager
 def _inputs(what: str, value: Any) -> Iterator[Any]:
     tensors = _mapped(lambda array: _arrays.gradient_of(what, array), value)
     yield tensors
-    _mapped(_arrays.release, tensors)
+    _mapped(_arrays.synchronize, tensors)
 
 
 class _Store(mx.kv.KVStore):
     """`roundel.kvstore` on MXNet's arrays, with MXNet's optimizers.
 
-    It has nothing of its base class but the type, for which Gluon looks before sparse training.
+    It inherits from MXNet's store only because Gluon checks the type before sparse training.
     """
 
     _kind: str

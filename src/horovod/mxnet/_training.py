@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -28,28 +28,25 @@ class _Averager:
         _adapter.whole_number("num_groups", num_groups, 0)  # The engine fuses without being told.
         self.options = options
         self._updates: Counter[str] = Counter()
-        self._complained = False
+        self._check = _adapter.ReplicaCheck(options.check_every, strict=False)
 
     def compare(self, named: Sequence[tuple[str, NDArray]]) -> None:
-        due = [pair for pair in named if self._updates[pair[0]] % self.options.check_every == 0]
-        self._updates.update(name for name, _ in named)
-        if not due or self._complained:
-            return
-        if difference := _adapter.find_difference(
-            [(name, _arrays.tensor_of("update", weight)) for name, weight in due],
-            {},
-            name="replica check",
-            process_set=self.options.process_set,
-            broadcasts="broadcast_parameters()",
-        ):
-            self._complained = True
-            _adapter.log.warning("%s", difference)
+        """Count an update of each weight, and run the replica checks that are due before it."""
+        due = defaultdict(list)
+        for name, weight in named:
+            if self._check.is_due(updates := self._updates[name]):
+                due[updates].append((name, _arrays.tensor_of("update", weight)))
+            self._updates[name] += 1
+        process_set, advice = self.options.process_set, "broadcast_parameters()"
+        for updates, weights in due.items():
+            self._check.check(updates, weights, "replica check", process_set, broadcasts=advice)
 
     def start(
         self, name: str, gradient: NDArray, result: torch.dtype | None = None
     ) -> Callable[[], Tensor]:
-        """Returns the function that waits until `gradient` is the average, and gives it unrounded
-        if `result` is a wider dtype.
+        """Start to average `gradient` in place, and return a function that waits for that.
+
+        The function returns the average, which is unrounded if `result` is a wider dtype.
         """
         options = self.options
         (sent,), cast, restore = _adapter.compress([gradient], options.compression)
@@ -70,7 +67,7 @@ class _Averager:
 
         def finish() -> Tensor:
             (average,) = handle.wait()
-            (_arrays.store if result else _arrays.give_back)(sent, average)
+            (_arrays.store if result else _arrays.write_back)(sent, average)
             if (restored := restore([sent])[0]) is not gradient:
                 restored.copyto(gradient)
             return average
@@ -171,7 +168,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
             mx.nd.cast(master.as_nd_ndarray(), dtype=half.dtype, out=half.as_nd_ndarray())
 
     def _master_is_first(self, index: Any) -> bool:
-        """Optimizers differ in this, and their saved states must stay as they are. So ask."""
+        """Whether the state pair starts with the master weight, which varies by optimizer."""
         if "_first" not in self.__dict__:
             one = mx.nd.ones((1, 1), dtype=np.float16)
             first, _ = self._optimizer.create_state_multi_precision(index, one)
@@ -185,7 +182,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         gradients: Sequence[NDArray],
         result: torch.dtype | None = None,
     ) -> list[Tensor]:
-        """Nothing, on a rank outside the process set: it trains alone."""
+        """Returns the averages; or none on a rank outside the process set, which trains alone."""
         averager = self._averager
         if not averager.options.process_set.included():
             return []
@@ -263,7 +260,7 @@ def _start_broadcast(name: str, arrays: Sequence[NDArray], root: int) -> Callabl
     handle = roundel.broadcast_async_(view, root, name=name)
 
     def finish() -> None:
-        _arrays.give_back(first, handle.wait())
+        _arrays.write_back(first, handle.wait())
         for other in others:
             first.copyto(other)
 

@@ -87,7 +87,7 @@ def _allreduce(
         in_place=in_place,
         blocking=True,
     ).wait()
-    return list(map(_arrays.give_back if in_place else _arrays.array_like, arrays, results))
+    return list(map(_arrays.write_back if in_place else _arrays.array_like, arrays, results))
 
 
 def allreduce(
@@ -207,7 +207,7 @@ def broadcast_(
     """`broadcast` in place."""
     view = _arrays.tensor_of("broadcast", tensor, writing=True)
     roundel.broadcast_(view, root_rank, name=name, process_set=process_set)
-    return _arrays.give_back(tensor, view)
+    return _arrays.write_back(tensor, view)
 
 
 class _BadSplits(RoundelError, ValueError):

@@ -1,4 +1,4 @@
-"""Numbers the ranks on each node, and serves the store through which they meet."""
+"""Numbers the ranks on each node, and serves the store through which they find each other."""
 
 from typing import Any
 

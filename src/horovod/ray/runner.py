@@ -159,7 +159,9 @@ class RayExecutor:
     def _number_ranks(self, extra: Mapping[str, Any]) -> None:
         patience = self.settings.timeout_s + self.settings.placement_group_timeout_s
         try:
-            places = ray.get([worker.place.remote() for worker in self.workers], timeout=patience)
+            places = ray.get(
+                [worker.location.remote() for worker in self.workers], timeout=patience
+            )
         except ray.exceptions.GetTimeoutError:
             raise self._no_room() from None
         nodes: dict[str, list[int]] = {}
@@ -172,15 +174,15 @@ class RayExecutor:
 
         common = nics_to_env_var(detect_nics(self.settings))
         common |= self._coordinator.establish_rendezvous()
-        enrolled = []
+        pending = []
         for rank, variables in self._coordinator.finalize_registration().items():
             if self._gpus:
                 # Ray shows an actor its own GPU alone, and scripts choose one by local rank.
                 neighbours = nodes[places[order[rank]][0]]
                 gpus = dict.fromkeys(str(gpu) for i in neighbours for gpu in places[i][2])
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-            enrolled.append(self.workers[rank].enrol.remote({**variables, **common, **extra}))
-        ray.get(enrolled)
+            pending.append(self.workers[rank].set_next_job.remote({**variables, **common, **extra}))
+        ray.get(pending)
 
     def run(
         self,
@@ -229,7 +231,7 @@ class RayExecutor:
 
     def _submit(self, func: Callable[[Rank], Any], mailbox: Any) -> list[Any]:
         workers, stored = self._started(), ray.put(func)  # Its arguments are pickled only once.
-        return [worker.together.remote(stored, mailbox) for worker in workers]
+        return [worker.run_with_peers.remote(stored, mailbox) for worker in workers]
 
     def _call(self, func: Callable[[Rank], Any], callbacks: Callbacks) -> list[Any]:
         listeners = list(callbacks or ())
@@ -250,15 +252,16 @@ class RayExecutor:
                 except ray.exceptions.RayError as error:
                     how = describe_error(getattr(error, "cause", None) or error)
                     self._coordinator._report_ended(rank_of[reference], how)
-                    # A rank that has only lost its peer may be heard before that peer is.
-                    echo = PeerLostError.__name__ in how
-                    if cause is None or (not echo and deadline):
-                        cause, deadline = error, time.monotonic() + _WAIT_FOR_CAUSE if echo else 0
+                    # A rank's PeerLostError may arrive before the error that caused it.
+                    secondary = PeerLostError.__name__ in how
+                    if cause is None or (not secondary and deadline):
+                        cause = error
+                        deadline = time.monotonic() + _WAIT_FOR_CAUSE if secondary else 0
         if cause is None:
             return results
         variables = self._coordinator.establish_rendezvous()
         for worker in self.workers:
-            worker.enrol.remote(variables)
+            worker.set_next_job.remote(variables)
         raise cause
 
 

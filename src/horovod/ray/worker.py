@@ -49,17 +49,17 @@ class BaseHorovodWorker:
 
 
 class Rank(BaseHorovodWorker):
-    """What `RayExecutor` needs beyond that."""
+    """A worker with the further methods that `RayExecutor` calls."""
 
-    def place(self) -> tuple[str, str, list[Any]]:
+    def location(self) -> tuple[str, str, list[Any]]:
         return self.node_id(), self.hostname(), self.get_gpu_ids()
 
-    def enrol(self, env_vars: Mapping[str, Any]) -> None:
+    def set_next_job(self, env_vars: Mapping[str, Any]) -> None:
         """Make the next `init()` join the job that `env_vars` describe."""
         leave("was told to start again")
         self.update_env_vars(env_vars)
 
-    def together(self, func: Callable[["Rank"], Any], mailbox: Any) -> Any:
+    def run_with_peers(self, func: Callable[["Rank"], Any], mailbox: Any) -> Any:
         """Run this rank's part of a call that all ranks make."""
         ray_logger._mailbox = mailbox
         try:

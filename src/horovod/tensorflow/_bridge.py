@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from horovod._keras.bridge import Bridge, Work
 from horovod.tensorflow import _collectives
-from horovod.tensorflow._graph import call, clear_sequences, verbatim
+from horovod.tensorflow._graph import call, clear_sequences, no_autograph
 from roundel._adapter import op_name
 
 
@@ -16,14 +16,14 @@ class TensorFlowBridge(Bridge):
         return not tf.executing_eagerly()
 
     def unconverted(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return verbatim(function)
+        return no_autograph(function)
 
-    def through(self, work: Work, tensors: Sequence[Any]) -> list[Any]:
+    def call_on_host(self, work: Work, tensors: Sequence[Any]) -> list[Any]:
         tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
         return call(work, tensors, [tf.TensorSpec(x.shape, x.dtype) for x in tensors])
 
-    def allreduce(self, tensors: Sequence[Any], observe: Any = None, **options: Any) -> list[Any]:
-        return _collectives.allreduce(tensors, observe=observe, **options)
+    def allreduce(self, tensors: Sequence[Any], **options: Any) -> list[Any]:
+        return _collectives.allreduce(tensors, **options)
 
     def divide(self, tensor: Any, number: Any) -> Any:
         if self.is_sparse(tensor):
@@ -35,9 +35,10 @@ class TensorFlowBridge(Bridge):
     def value_of(self, variable: Any) -> Any:
         return tf.convert_to_tensor(variable)
 
-    def one_and_firsts(self, tensors: Sequence[Any]) -> Any:
-        firsts = [tf.cast(tf.reshape(x, [-1])[:1], tf.float32) for x in tensors]
-        return tf.stop_gradient(tf.concat([[1.0], *firsts], 0))
+    def sample(self, tensors: Sequence[Any], strides: Sequence[int]) -> Any:
+        pairs = zip(tensors, strides, strict=True)
+        parts = [tf.cast(tf.reshape(x, [-1])[::stride], tf.float32) for x, stride in pairs]
+        return tf.stop_gradient(tf.concat(parts, 0))
 
     def zeros_like(self, variable: Any) -> Any:
         return tf.zeros_like(variable)
@@ -61,7 +62,7 @@ class TensorFlowBridge(Bridge):
             )
         values, indices = _collectives.allgather([tensor.values, tensor.indices], **options)
         if word == "average":
-            values = self.divide(values, self.number(options["process_set"].size))
+            values = self.divide(values, self.read_when_run(options["process_set"].size))
         return tf.IndexedSlices(values, indices, tensor.dense_shape)
 
     def recover(self) -> None:

@@ -3,8 +3,7 @@
 Options are those of the `start_` functions in `roundel._adapter`.
 """
 
-import collections
-import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,11 +12,8 @@ import tensorflow as tf
 
 import roundel
 from horovod.common._conventions import reducescatter_gradient_factor
-from horovod.tensorflow._graph import call, verbatim
+from horovod.tensorflow._graph import call, no_autograph
 from roundel import Average, Handle, ProcessSet, _adapter, global_process_set
-
-# How often graphs have used each name, in each process set.
-_uses: "weakref.WeakKeyDictionary[Any, collections.Counter[int]]" = weakref.WeakKeyDictionary()
 
 
 class Backward(NamedTuple):
@@ -47,7 +43,7 @@ def _like(tensor: Any, *, ragged: bool = False) -> Any:
 _COUNTS = tf.TensorSpec([None], tf.int32)
 
 
-@verbatim
+@no_autograph
 def _collective(
     kind: str,
     run: Run,
@@ -69,7 +65,7 @@ def _collective(
         handle, results = run(arrays, actual)
         key = _adapter.operation_key(handle)
         if traced and isinstance(name, str):
-            uses = _uses.setdefault(_adapter.job_token(kind, process_set), collections.Counter())
+            uses = _adapter.until_join(process_set).setdefault("uses of names", Counter())
             uses[key] += 1
             key += uses[key]
         return [*results, key % 2**63]
@@ -96,18 +92,14 @@ def _collective(
             results = zip(rule(dense, outputs[count:], backward), smooth, strict=True)
             return [g if s else None for g, s in results]
 
-        return outputs[:count], verbatim(gradient)
+        return outputs[:count], no_autograph(gradient)
 
     return [*forward(*tensors), *further] if count else []
 
 
-def allreduce(
-    tensors: Sequence[Any], name: Name = None, observe: Any = None, **options: Any
-) -> list[Any]:
+def allreduce(tensors: Sequence[Any], name: Name = None, **options: Any) -> list[Any]:
     def run(arrays: list[Any], name: str | None) -> tuple[Handle[Any], list[Any]]:
         handle = _adapter.start_allreduce(arrays, name=name, blocking=True, **options)
-        if observe:
-            observe(arrays, handle.wait())
         return handle, handle.wait()
 
     def rule(gradients: list[Any], _: list[Any], name: Backward) -> list[Any]:
@@ -186,15 +178,6 @@ def reducescatter(tensors: Sequence[Any], name: Name = None, **options: Any) -> 
     ]
 
 
-def number(read: Callable[[], int]) -> Any:
+def read_when_run(read: Callable[[], int]) -> Any:
     """What `read` returns when the graph runs."""
     return call(lambda _: [np.int32(read())], [], [tf.TensorSpec([], tf.int32)])[0]
-
-
-def join() -> Any:
-    def work() -> int:
-        last = roundel.join()
-        _uses.clear()  # Ranks that joined early have counted fewer.
-        return last
-
-    return number(work)

@@ -24,7 +24,7 @@ import numpy as np
 import tensorflow as tf
 
 from horovod._keras.bridge import Work
-from horovod._keras.failures import recorded
+from horovod._keras.failures import recording_errors
 from roundel import MismatchError, RoundelError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,7 +45,7 @@ class InvalidArgumentError(tf.errors.InvalidArgumentError, ValueError):
     """Handlers for TensorFlow's type and for Python's both catch it."""
 
 
-def verbatim(function: F) -> F:
+def no_autograph(function: F) -> F:
     """Keep AutoGraph from rewriting `function` and all that it calls."""
     return cast(F, functools.wraps(function)(tf.autograph.experimental.do_not_convert(function)))
 
@@ -57,11 +57,11 @@ def refuse_session(what: str) -> RuntimeError:
     )
 
 
-@verbatim
+@no_autograph
 def call(
     work: Work, tensors: Sequence[Any], specs: Sequence[Any], sequence: Hashable = None
 ) -> list[Any]:
-    """Run `work` on the tensors as arrays. `specs` describe its results. None is a sequence too."""
+    """Run `work` on the tensors as arrays, in its `sequence`. `specs` describe the results."""
 
     def exact(*arrays: Any) -> list[Any]:
         results = zip(work(list(arrays)), specs, strict=True)
@@ -92,7 +92,7 @@ def call(
             turn = queue.size()
         run = _blocking if sequence is None else functools.partial(_threaded, queue)
         zero, *results = run(
-            recorded(lambda *arrays: [np.int32(0), *exact(*arrays)]), turn, tensors, dtypes
+            recording_errors(lambda *arrays: [np.int32(0), *exact(*arrays)]), turn, tensors, dtypes
         )
         ends[sequence] = queue, queue.dequeue_many(zero)
     for result, spec in zip(results, specs, strict=True):
@@ -152,7 +152,7 @@ def _threaded(
 
 
 def clear_sequences() -> None:
-    """Once a job has ended, drop the calls for which failed graphs did not stay."""
+    """After a job has ended, drop the results that failed graphs never collected."""
     while _running:
         _running.popitem()[1][0].join()
     for queue in list(_sequences.values()):

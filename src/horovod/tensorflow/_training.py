@@ -8,7 +8,7 @@ from horovod._keras.gradients import Reducer
 from horovod._keras.optimizer import distribute, weights_of
 from horovod.common.basics import Average, ProcessSet, global_process_set
 from horovod.tensorflow._bridge import TensorFlowBridge
-from horovod.tensorflow._graph import verbatim
+from horovod.tensorflow._graph import no_autograph
 from horovod.tensorflow.compression import Compression
 from roundel._adapter import Op, Options
 
@@ -21,7 +21,7 @@ class DistributedGradientTape(tf.GradientTape):
 
     __slots__ = ("_local_tape", "_reducer")  # Outside the dictionary, which is shared.
 
-    @verbatim
+    @no_autograph
     def __init__(
         self,
         gradtape: Any,
@@ -55,14 +55,14 @@ class DistributedGradientTape(tf.GradientTape):
         """Leave `source` to each rank: its gradient is not reduced."""
         self._reducer.keep_local(source)
 
-    @verbatim
+    @no_autograph
     def gradient(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
         local = self._local_tape.gradient(target, sources, *args, **kwargs)
         reduced = self._reducer.reduce(tf.nest.flatten(local), tf.nest.flatten(sources))
         return tf.nest.pack_sequence_as(local, reduced)
 
 
-@verbatim
+@no_autograph
 def PartialDistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",

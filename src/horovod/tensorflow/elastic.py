@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from horovod.common.basics import rank
-from horovod.common.elastic import ObjectState
+from horovod.common.elastic import VariableState
 from horovod.keras.elastic import KerasState, run
 from horovod.tensorflow._graph import refuse_session
 from horovod.tensorflow.functions import broadcast_variables
-from roundel import broadcast_object
 
 __all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
 
@@ -22,7 +20,7 @@ class TensorFlowKerasState(KerasState):
         super().__init__(model, optimizer, **kwargs)
 
 
-class TensorFlowState(ObjectState):
+class TensorFlowState(VariableState):
     """A list of variables, and any further values, which become attributes."""
 
     def __init__(
@@ -35,22 +33,14 @@ class TensorFlowState(ObjectState):
                 "TensorFlowState needs `variables`: TensorFlow 2 keeps no list of all."
             )
         self.variables = list(variables)
-        self._save_variables()
-        super().__init__(bcast_object=broadcast_object, get_rank=rank, **kwargs)
+        super().__init__(**kwargs)
 
     def _save_variables(self) -> None:
         self._saved_variables = [variable.numpy() for variable in self.variables]
 
-    def save(self) -> None:
-        self._save_variables()
-        super().save()
-
-    def restore(self) -> None:
+    def _restore_variables(self) -> None:
         for variable, value in zip(self.variables, self._saved_variables, strict=True):
             variable.assign(value)
-        super().restore()
 
-    def sync(self) -> None:
+    def _broadcast_variables(self) -> None:
         broadcast_variables(self.variables, 0)
-        self._save_variables()
-        super().sync()

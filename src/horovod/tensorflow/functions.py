@@ -5,13 +5,13 @@ from typing import Any
 
 import roundel
 from horovod.common.basics import ProcessSet, global_process_set
-from horovod.tensorflow._graph import refuse_session, verbatim
+from horovod.tensorflow._graph import no_autograph, refuse_session
 from horovod.tensorflow.mpi_ops import broadcast_
 
 __all__ = ["allgather_object", "broadcast_object", "broadcast_object_fn", "broadcast_variables"]
 
 
-@verbatim
+@no_autograph
 def broadcast_variables(
     variables: Iterable[Any],
     root_rank: int,

@@ -10,12 +10,13 @@ from typing import Any
 
 import tensorflow as tf
 
+import roundel
 from horovod._keras.gradients import label
 from horovod.common._conventions import compressed, resolve_op
 from horovod.common.basics import Average
 from horovod.tensorflow import _collectives
 from horovod.tensorflow._bridge import TensorFlowBridge
-from horovod.tensorflow._graph import verbatim
+from horovod.tensorflow._graph import no_autograph
 from horovod.tensorflow.compression import Compression
 from roundel import ProcessSet, global_process_set, is_initialized, local_rank, local_size, rank
 from roundel._adapter import Op, job_token, process_sets
@@ -61,7 +62,7 @@ def _dense(tensors: Iterable[Any]) -> list[Any]:
     return [tf.convert_to_tensor(tensor) for tensor in _group(tensors)]
 
 
-@verbatim
+@no_autograph
 def allreduce(
     tensor: Any,
     average: bool | None = None,
@@ -92,7 +93,7 @@ def allreduce(
     )[0]
 
 
-@verbatim
+@no_autograph
 def grouped_allreduce(
     tensors: Iterable[Any],
     average: bool | None = None,
@@ -120,7 +121,7 @@ def grouped_allreduce(
     ]
 
 
-@verbatim
+@no_autograph
 def allgather(
     tensor: Any,
     name: str | None = None,
@@ -131,7 +132,7 @@ def allgather(
     return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
 
 
-@verbatim
+@no_autograph
 def grouped_allgather(
     tensors: Iterable[Any],
     name: str | None = None,
@@ -143,7 +144,7 @@ def grouped_allgather(
     return _collectives.allgather(_dense(tensors), name, process_set=process_set)
 
 
-@verbatim
+@no_autograph
 def broadcast(
     tensor: Any,
     root_rank: int,
@@ -156,7 +157,7 @@ def broadcast(
     return _collectives.broadcast(_dense([tensor]), root_rank, name, process_set=process_set)[0]
 
 
-@verbatim
+@no_autograph
 def broadcast_(
     variables: Iterable[Any],
     root_rank: int,
@@ -180,7 +181,7 @@ def broadcast_(
     return variables
 
 
-@verbatim
+@no_autograph
 def alltoall(
     tensor: Any,
     splits: Any = None,
@@ -198,7 +199,7 @@ def alltoall(
     return result if splits is None else (result, received)
 
 
-@verbatim
+@no_autograph
 def reducescatter(
     tensor: Any,
     device_dense: str = "",
@@ -223,7 +224,7 @@ def reducescatter(
     )[0]
 
 
-@verbatim
+@no_autograph
 def grouped_reducescatter(
     tensors: Iterable[Any],
     device_dense: str = "",
@@ -245,13 +246,13 @@ def grouped_reducescatter(
     )
 
 
-@verbatim
+@no_autograph
 def join() -> Any:
-    """Give zeros to the others' reductions until all have joined. Returns the last to join."""
-    return _collectives.join()
+    """Add zeros to the others' reductions until all have joined. Returns the last to join."""
+    return _collectives.read_when_run(roundel.join)
 
 
-@verbatim
+@no_autograph
 def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
     """The size of a process set, read when the graph runs."""
 
@@ -261,10 +262,10 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
             raise ValueError(f"size_op: there is no process set {process_set_id!r:.80}.")
         return process_sets()[process_set_id].size()
 
-    return _collectives.number(read)
+    return _collectives.read_when_run(read)
 
 
-@verbatim
+@no_autograph
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
     """1 if this rank is in the set and 0 if not; -1 before `init`; -2 if there is no such set."""
 
@@ -273,22 +274,22 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
             return process_sets()[process_set_id].included()
         return -2 if is_initialized() else -1
 
-    return _collectives.number(read)
+    return _collectives.read_when_run(read)
 
 
-@verbatim
+@no_autograph
 def rank_op(name: str | None = None) -> Any:
     """`rank()`, read when the graph runs."""
-    return _collectives.number(rank)
+    return _collectives.read_when_run(rank)
 
 
-@verbatim
+@no_autograph
 def local_rank_op(name: str | None = None) -> Any:
     """`local_rank()`, read when the graph runs."""
-    return _collectives.number(local_rank)
+    return _collectives.read_when_run(local_rank)
 
 
-@verbatim
+@no_autograph
 def local_size_op(name: str | None = None) -> Any:
     """`local_size()`, read when the graph runs."""
-    return _collectives.number(local_size)
+    return _collectives.read_when_run(local_size)

@@ -8,6 +8,7 @@ and `launcher`, which ranks never load, has what `horovodrun` and the Ray execut
 Nothing here is promised to users. Prefer a public name wherever one serves.
 """
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from roundel._job import lifecycle
 from roundel._job.lifecycle import leave
 from roundel._log import log
 from roundel._rendezvous import bootstrap, launchers
-from roundel._training.checks.replicas import find_difference
+from roundel._training.checks.replicas import ReplicaCheck, find_difference, sample_stride
 from roundel._training.copying import check_optimizer
 from roundel._training.optimizer import Distributed, wrap
 from roundel._training.options import Options, whole_number
@@ -34,23 +35,26 @@ from roundel.nn._placement.report import Copy, ModulePlacement
 
 __all__ = [  # noqa: RUF022
     # The job.
-    "init_among", "is_homogeneous", "started_by_mpirun", "process_sets", "job_token",
+    "init_among", "is_homogeneous", "started_by_mpirun", "process_sets", "job_token", "until_join",
     "leave", "describe_error", "uncaught_error", "log",
     # Collectives on lists of tensors or NumPy arrays, outside autograd. Each returns a `Handle`.
     "start_allreduce", "start_sparse_allreduce", "start_reducescatter", "start_allgather",
     "start_broadcast", "start_alltoall",
-    # Their blocking and single-tensor forms, which `torch.compile` does not trace.
+    # `Verb` gives one of those its single, grouped and blocking forms, and makes repeats quick.
     "Verb", "eager",
     # Arguments.
     "Op", "op_name", "check_allreduce", "check_root", "Cast", "Compressor", "compress",
     # Gradients of collectives.
     "with_gradient", "operation_key",
     # Training.
-    "Options", "whole_number", "check_optimizer", "Distributed", "wrap", "find_difference",
-    "elastic_loop", "state_handlers",
+    "Options", "whole_number", "check_optimizer", "Distributed", "wrap",
+    "ReplicaCheck", "find_difference", "sample_stride", "elastic_loop", "state_handlers",
     # The rows of a `PlacementReport`.
     "ModulePlacement", "Copy",
 ]  # fmt: skip
+
+# For each group's engine: the number of joins so far, and what has been kept since the last.
+_until_join = weakref.WeakKeyDictionary[Any, tuple[int, dict[Any, Any]]]()
 
 
 def init_among(comm_or_ranks: Any, process_sets: Iterable[ProcessSet]) -> None:
@@ -75,13 +79,23 @@ def process_sets() -> dict[int, ProcessSet]:
     return dict(lifecycle._sets)
 
 
-def job_token(what: str, process_set: ProcessSet = global_process_set) -> object:
-    """A key for state that must end with the job, or with the process set.
+def job_token(what: str) -> object:
+    """A key for state that must end with the job, as it does at each reset of an elastic one.
 
-    It can be referenced weakly, and an elastic job has a new one after each reset. Outside a job
-    or the set, the error says that `what` needs one.
+    It can be referenced weakly. Outside a job, the error says that `what` needs one.
     """
-    return process_set._require(what)
+    return lifecycle.current_job(what)
+
+
+def until_join(process_set: ProcessSet) -> dict[Any, Any]:
+    """A place for counts that all members keep alike. It ends with the process set.
+
+    It is emptied when `join()` returns, since the ranks that joined early have counted less.
+    """
+    engine = process_set._require("A collective")
+    if engine not in _until_join or _until_join[engine][0] != engine.joins:
+        _until_join[engine] = engine.joins, {}
+    return _until_join[engine][1]
 
 
 start_reducescatter = start.reducescatter

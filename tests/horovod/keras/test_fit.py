@@ -369,21 +369,50 @@ def test_torch_compile(pair):
     pair.run(work)
 
 
-@pytest.mark.parametrize("seeds_differ", [True, False])
-def test_a_forgotten_broadcast_is_logged_and_a_join_is_not(pair, seeds_differ):
+def warnings_of(train):
+    with mock.patch.object(logging.getLogger("roundel"), "warning") as warning:
+        train()
+    return [call.args[0] % call.args[1:] for call in warning.call_args_list]
+
+
+def test_a_forgotten_broadcast_is_logged_once(pair):
     def work():
         import keras
 
         import horovod.keras as hvd
-        from horovod._keras.drift import DriftWatch
-        from roundel._collectives.start import join
 
-        DriftWatch._strikes = 0
-        model = build(hvd.rank() * seeds_differ)
-        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
-        with mock.patch.object(logging.getLogger("roundel"), "warning") as warning:
-            fit(model, data(hvd.rank()), epochs=2 - hvd.rank())
-            join()
-        return [call.args[0][:32] for call in warning.call_args_list]
+        model = build(hvd.rank())
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1), op=hvd.Adasum), "mse")
+        return warnings_of(lambda: fit(model, data(hvd.rank()), epochs=3))
 
-    assert pair.run(work) == [["The ranks hold different weights"] * seeds_differ, []]
+    for (message,) in pair.run(work):
+        assert 'Replicas differ in the parameter "variable 0 (kernel), sampled"' in message
+        assert "rank 1:" in message and "BroadcastGlobalVariablesCallback(0)" in message
+
+
+def test_drift_is_logged_within_ten_steps_and_a_join_is_not_drift(pair):
+    def work():
+        import keras
+
+        import horovod.keras as hvd
+        import roundel
+
+        model, (x, y) = build(0), data(hvd.rank())
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.01)), "mse")
+
+        def train(steps):
+            for _ in range(steps):
+                model.train_on_batch(x[:BATCH], y[:BATCH])
+
+        assert not warnings_of(lambda: train(2 + 9 * hvd.rank()))
+        roundel.join()
+        # The replicas now differ for one step, as in a script that broadcasts after its first.
+        assert not warnings_of(lambda: train(1))
+        model.set_weights(roundel.broadcast_object(model.get_weights()))
+        assert not warnings_of(lambda: train(8))
+        bias = model.trainable_variables[-1]
+        bias.assign(bias + 1e-6 * hvd.rank())
+        return warnings_of(lambda: train(10))
+
+    for (message,) in pair.run(work):
+        assert "Replicas differ" in message and "(bias)" in message

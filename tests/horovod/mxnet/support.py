@@ -32,7 +32,8 @@ hvd = _OnRanks("horovod.mxnet")
 def environment(**variables):
     assert PYTHON.exists(), "Run `make .venv-mxnet/ready` first."
     quiet = {"MXNET_SUBGRAPH_VERBOSE": "0", "PYTHONWARNINGS": "ignore:A NumPy version"}
-    return os.environ | quiet | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)} | variables
+    path = os.pathsep.join([str(ROOT / "src"), str(ROOT)])  # This checkout, whichever is installed.
+    return os.environ | quiet | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path} | variables
 
 
 class _Process(subprocess.Popen):

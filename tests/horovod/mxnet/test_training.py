@@ -270,6 +270,21 @@ def test_ranks_that_start_apart_are_reported_once(mxnet_ranks):
         assert "rank 1:" in message and "broadcast_parameters()" in message
 
 
+def test_drift_is_reported_within_ten_updates(mxnet_ranks):
+    def work():
+        weight, optimizer = mx.nd.ones(1001), hvd.DistributedOptimizer(mx.optimizer.SGD())
+        with logged() as messages:
+            for update in range(19):
+                if update == 9:
+                    assert not messages
+                    weight[100:] += hvd.rank()
+                optimizer.update(0, weight, random(hvd.rank(), 1001), None)
+        return messages
+
+    for (message,) in mxnet_ranks(2).run(work):
+        assert 'Replicas differ in the parameter "0"' in message
+
+
 def test_only_the_root_knows_its_shapes(mxnet_ranks):
     def work():
         net = network(hvd.rank(), mx.cpu())

@@ -142,6 +142,50 @@ def test_alltoall_gives_a_pair_with_splits_and_always_when_async(ranks):
     ranks(2).run(work)
 
 
+def test_in_place_forms_tell_autograd_that_the_tensor_has_changed(ranks):
+    def work():
+        for change in (
+            hvd.allreduce_,
+            lambda x: hvd.grouped_allreduce_([x]),
+            lambda x: hvd.synchronize(hvd.allreduce_async_(x)),
+            lambda x: hvd.synchronize(hvd.grouped_allreduce_async_([x])),
+            lambda x: hvd.broadcast_(x, 1),
+            lambda x: hvd.synchronize(hvd.broadcast_async_(x, 1)),
+            lambda x: hvd.broadcast_parameters([("x", x)], 1),
+        ):
+            for needs_gradient in (False, False, True):  # A repeated call takes a quicker way.
+                x = _stack([5])[hvd.rank()].clone().requires_grad_(needs_gradient)
+                loss = (torch.ones(5, requires_grad=True) * x).sum()
+                change(x)
+                if hvd.rank() == 0:
+                    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                        loss.backward()
+
+    ranks(3).run(work)
+
+
+def test_a_compressor_sees_only_the_callers_tensors(ranks):
+    def work():
+        seen = []
+
+        class Recording(NoneCompressor):
+            @staticmethod
+            def compress(tensor):
+                seen.append(tensor.clone())
+                return tensor, None
+
+        x = _stack([5])[hvd.rank()].requires_grad_()
+        for reduce in (hvd.allreduce, hvd.reducescatter):
+            reduce(x, compression=Recording).sum().backward()
+        assert hvd.grouped_allreduce([], compression=Recording) == []
+        if hvd.rank():  # Rank 0 adds zeros to this one, from join().
+            hvd.allreduce(x, compression=Recording)
+        hvd.join()
+        assert_close(seen, [x] * (3 if hvd.rank() else 2))
+
+    ranks(3).run(work)
+
+
 def test_compressors(ranks):
     class Negate(Compressor):
         @staticmethod
