@@ -30,11 +30,11 @@ __all__ = [
     "sparse_allreduce_async",
 ]
 
-_OPTIONS = ("op", "name", "prescale", "postscale")
+_OPTIONS = ("op", "prescale", "postscale")
 _allreduce = Verb(_gradients.allreduce, (*_OPTIONS, "compression"))
 _plain_allreduce = Verb(start_allreduce, _OPTIONS)
 _allreduce_ = Verb(start_allreduce, _OPTIONS, in_place=True)
-_sparse_allreduce = Verb(_adapter.start_sparse_allreduce, ("op", "name"))
+_sparse_allreduce = Verb(_adapter.start_sparse_allreduce, ["op"])
 _reducescatter = Verb(_gradients.reducescatter, (*_OPTIONS, "compression"))
 _plain_reducescatter = Verb(_gradients.plain_reducescatter, _OPTIONS)
 
@@ -50,7 +50,7 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """The average, or `op`, of every rank's `tensor`, as a new tensor. It is differentiable."""
-    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
     return _allreduce.run(tensor, process_set, *options, compression)
 
 
@@ -65,7 +65,7 @@ def allreduce_(
 ) -> Tensor:
     """`allreduce`, in place and outside autograd."""
     op = resolve_op(average, op)
-    return _allreduce_.run(tensor, process_set, op, name or None, prescale_factor, postscale_factor)
+    return _allreduce_.run(tensor, process_set, name or None, op, prescale_factor, postscale_factor)
 
 
 def allreduce_async(
@@ -78,7 +78,7 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `allreduce`."""
-    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
     return register(_plain_allreduce.start(tensor, process_set, *options))
 
 
@@ -92,7 +92,7 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `allreduce_`."""
-    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
     return register(_allreduce_.start(tensor, process_set, *options))
 
 
@@ -107,7 +107,7 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     """`allreduce` of several tensors as one operation."""
-    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
     return _allreduce.run_many(tensors, process_set, *options, compression)
 
 
@@ -121,7 +121,7 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[Tensor, ...]:
     """`allreduce_` of several tensors as one operation."""
-    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
     return tuple(_allreduce_.run_many(tensors, process_set, *options))
 
 
@@ -135,7 +135,7 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `grouped_allreduce`."""
-    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
     return register(_plain_allreduce.start_many(tensors, process_set, *options), tuple)
 
 
@@ -149,7 +149,7 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `grouped_allreduce_`."""
-    options = resolve_op(average, op), name or None, prescale_factor, postscale_factor
+    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
     return register(_allreduce_.start_many(tensors, process_set, *options), tuple)
 
 
@@ -157,7 +157,7 @@ def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: Op, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Start the Sum or Average of a sparse tensor. Call what is returned to get the result."""
-    return _adapter.eager(_sparse_allreduce.start(tensor, process_set, op, name or None).wait)
+    return _adapter.eager(_sparse_allreduce.start(tensor, process_set, name or None, op).wait)
 
 
 def reducescatter(
@@ -170,7 +170,7 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """This rank's shard of the reduction: of d rows, d // N, and one more on the first d % N."""
-    options = op, name or None, prescale_factor, postscale_factor
+    options = name or None, op, prescale_factor, postscale_factor
     return _reducescatter.run(tensor, process_set, *options, compression)
 
 
@@ -183,7 +183,7 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Start `reducescatter`."""
-    options = op, name or None, prescale_factor, postscale_factor
+    options = name or None, op, prescale_factor, postscale_factor
     return register(_plain_reducescatter.start(tensor, process_set, *options))
 
 
@@ -197,7 +197,7 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
     """`reducescatter` of several tensors as one operation."""
-    options = op, name or None, prescale_factor, postscale_factor
+    options = name or None, op, prescale_factor, postscale_factor
     return _reducescatter.run_many(tensors, process_set, *options, compression)
 
 
@@ -210,5 +210,5 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Start `grouped_reducescatter`."""
-    options = op, name or None, prescale_factor, postscale_factor
+    options = name or None, op, prescale_factor, postscale_factor
     return register(_plain_reducescatter.start_many(tensors, process_set, *options), tuple)

@@ -10,10 +10,12 @@ import torch.distributed as dist
 
 from roundel._bench import harness, report, timing
 from roundel._collectives.ops import Sum
-from roundel._collectives.verbs.reducing import allreduce_
+from roundel._collectives.verbs.moving import allgather, broadcast_
+from roundel._collectives.verbs.reducing import allreduce_, allreduce_async_
 from roundel._job import lifecycle
 
 _UNITS = {"KB": 2**10, "MB": 2**20, "GB": 2**30, "B": 1}
+_SMALL = 64 * 2**10  # Up to here a call's overhead counts, so the other calls are timed too.
 
 
 def _size(text: str) -> int:
@@ -50,15 +52,16 @@ def register(benchmarks: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     work = functools.partial(measure, arguments.sizes, arguments.turns)
     results = harness.run_beside_mpi(work, arguments.num_proc)
-    names = list(results[0]["seconds"])
 
     def cell(seconds: dict[str, float], name: str) -> str:
-        ratio = "" if name == "Roundel" else f" ({seconds[name] / seconds['Roundel']:.2f}x)"
-        return report.duration(seconds[name]) + ratio
+        compared = name != "Roundel" and name in seconds
+        ratio = f" ({seconds[name] / seconds['Roundel']:.2f}x)" if compared else ""
+        return report.duration(seconds.get(name)) + ratio
 
-    rows = [[_spell(r["bytes"]), *(cell(r["seconds"], name) for name in names)] for r in results]
+    names = max((result["seconds"] for result in results), key=len)
+    rows = [[name, *(cell(result["seconds"], name) for result in results)] for name in names]
     title = f"allreduce on {arguments.num_proc} ranks; in brackets, the time over Roundel's"
-    report.show(arguments, title, ["size", *names], rows, results)
+    report.show(arguments, title, ["", *map(_spell, arguments.sizes)], rows, results)
     return 0
 
 
@@ -82,6 +85,12 @@ def _contenders(size: int, mpi: Any) -> dict[str, Callable[[], object]]:
         "float16": lambda: allreduce_(half, op=Sum),
         "bfloat16": lambda: allreduce_(brain, op=Sum),
     }
+    if size <= _SMALL:
+        contenders |= {
+            "async and wait": lambda: allreduce_async_(ours, op=Sum).wait(),
+            "broadcast": lambda: broadcast_(ours),
+            "allgather": lambda: allgather(ours),
+        }
     if mpi:
         # NumPy arrays are mpi4py's quickest buffers, and which form is quicker varies with size.
         source, target = data().numpy(), data().numpy()

@@ -25,7 +25,7 @@ from roundel._transport.tensor_list import even_counts
 _OPS = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
 _BITWISE = {"BAND": "min", "BOR": "max", "BXOR": "sum"}
 _MOST_UNFINISHED = 16
-_allreduce_ = Verb(start.allreduce, ("op", "name", "prescale"), in_place=True)
+_allreduce_ = Verb(start.allreduce, ("op", "prescale"), in_place=True)
 
 
 class _Bits:
@@ -177,7 +177,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             and not data[0].is_sparse
             and "compression" not in how
         ):
-            _allreduce_.run(data[0], self._set, how["op"], how.get("name"), how.get("prescale", 1))
+            _allreduce_.run(data[0], self._set, how.get("name"), how["op"], how.get("prescale", 1))
             return Work((), tensors)
         held = data[0].is_cpu and called_by_ddp() and self._session.holds_buckets()
         how["blocking"] |= held

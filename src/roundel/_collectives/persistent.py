@@ -27,7 +27,7 @@ from roundel._kernels.packing import PaddedList
 
 _DTYPE = attrgetter("dtype")
 _MOST_CACHED = 1024
-_CONSTANTS = (type(None), int, float, str, Cast)  # A tensor or a user's compressor may change.
+_CONSTANTS = (int, float, str, Cast)  # A tensor or a user's compressor may change.
 
 
 def plain(tensors: Sequence[Tensor]) -> bool:
@@ -98,7 +98,7 @@ class PersistentOperation:
         engine = self._process_set._engine or self._process_set._require(pattern.spec.kind)
         if engine.ranks is not self._ranks:  # An elastic job's process sets outlive their groups.
             self._ranks, pattern.direct = engine.ranks, direct_call(pattern.spec, engine.ranks)
-        request = pattern.again(tensors, outputs or tensors, context)
+        request = pattern.again(self.name, tensors, outputs or tensors, context)
         request.flags = flags
         engine.submit(request, background=not blocking)
         return Handle(engine, request, type(None), blocking)
@@ -111,12 +111,12 @@ class RepeatedCall(PersistentOperation):
         self, first: Request, tensor: Tensor, process_set: ProcessSet, in_place: bool
     ) -> None:
         spec, shape = first.spec, first.outputs[0].shape
-        super().__init__(spec, [tensor], first.name, process_set)
+        super().__init__(spec, [tensor], None, process_set)
         self._engine = engine = process_set._require(spec.kind)
         self._gathers = spec.kind == "allgather"
-        if self._gathers:  # Try equal rows again. If they differ, the engine replaces the output.
+        if self._gathers:  # Expect equal rows. If they differ, the engine replaces the output.
             spec = spec._replace(forms=((tuple(shape), *spec.forms[0][1:]),))
-        self._pattern.direct = direct_call(spec, engine.ranks)
+        self._direct = self._pattern.direct = direct_call(spec, engine.ranks)
         self._allocate: Callable[[Tensor], Tensor] | None = None
         if not in_place and spec.root == engine.ranks[engine.position]:
             self._allocate = Tensor.clone
@@ -124,27 +124,30 @@ class RepeatedCall(PersistentOperation):
             same = shape == tensor.shape
             self._allocate = torch.empty_like if same else methodcaller("new_empty", shape)
 
-    def run(self, tensor: Tensor) -> Tensor:
+    def run(self, tensor: Tensor, name: str | None) -> Tensor:
         if self._allocate:
             target = lasting(self._allocate, tensor)
         else:
             bump_versions((target := tensor,))
-        request = self._engine.run_or_submit(self._pattern, tensor, target)
-        return self._handle(request, target, True).wait() if request else target
+        if request := self._engine.run_or_submit(self._pattern, name, tensor, target):
+            return Handle(self._engine, request, lambda: self._result(request, target), True).wait()
+        return target
 
-    def submit(self, tensor: Tensor) -> Handle[Tensor]:
+    def submit(self, tensor: Tensor, name: str | None) -> Handle[Tensor]:
         inputs = outputs = [tensor.data]
         if self._allocate:
             outputs = [target := lasting(self._allocate, tensor)]
         else:
             bump_versions((target := tensor,))
-        request = self._pattern.again(inputs, outputs)
-        self._engine.submit(request)
-        return self._handle(request, target, False)
+        self._engine.submit(request := self._pattern.again(name, inputs, outputs, None))
+        return Handle(self._engine, request, lambda: self._result(request, target))
 
-    def _handle(self, request: Request, target: Tensor, blocking: bool) -> Handle[Tensor]:
-        finish = (lambda: request.outputs[0]) if self._gathers else (lambda: target)
-        return Handle(self._engine, request, finish, blocking)
+    def _result(self, request: Request, target: Tensor) -> Tensor:
+        if not self._gathers:
+            return target
+        (result,) = request.outputs  # While rows differ, the direct call would only cost time.
+        self._pattern.direct = self._direct if result.shape == target.shape else None
+        return result
 
 
 def recall(

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from operator import attrgetter
 from threading import get_ident
 from typing import Any, NamedTuple, Protocol
 
@@ -24,6 +23,7 @@ from roundel._engine.request import (
     LEAVE_KEY,
     Request,
     Spec,
+    key_of,
     label_of,
 )
 from roundel._errors import RoundelError
@@ -33,8 +33,7 @@ _LONGEST_PAUSE = 0.02
 _MOST_DIRECT = 4  # More operations than this are quicker in one round, where they can be fused.
 # Waking the background thread takes longer than a small direct operation, which its caller often
 # waits for at once. So while such operations keep coming, that thread looks for them by itself.
-_SMALL_BYTES, _POLL_SECONDS = 64 * 1024, 0.001
-_BYTES = attrgetter("nbytes")
+_SMALL_BYTES, _POLL_SECONDS = 64 * 1024, 0.003
 
 
 class Observer(Protocol):
@@ -106,7 +105,8 @@ class Engine:
         self._fresh: list[Request] = []  # Not yet announced.
         self._pending: dict[int, Request] = {}  # Not yet finished.
         self._unseen: dict[int, Request] = {}  # Finished, but still keeping their names.
-        self._unqueued: tuple[Request, int] | None = None  # In `run_or_submit`, with its key.
+        # The pattern, name and key of the operation that `run_or_submit` is trying.
+        self._unqueued: tuple[Request, str | None, int] | None = None
         self._next_key = FIRST_UNNAMED_KEY
         self._settled = 0
         self._running = False
@@ -121,15 +121,11 @@ class Engine:
         with self._lock:
             if self.fault:
                 raise self.fault.error(request.label)
-            key = request.key
+            key, outputs, unqueued = request.key, request.outputs, self._unqueued
             if not key:
                 key = request.key = self._next_key
                 self._next_key += 1
-            elif (
-                key in self._unseen
-                or key in self._pending
-                or (self._unqueued and self._unqueued[1] == key)
-            ):
+            elif key in self._unseen or key in self._pending or (unqueued and unqueued[2] == key):
                 raise ValueError(
                     f"{request.label} is still in flight on this rank. Wait for it before using "
                     "its name again, or give this operation another name."
@@ -144,19 +140,14 @@ class Engine:
                 self._changed.notify_all()
             if not background or self._driver:
                 return
-            if request.direct and sum(map(_BYTES, request.outputs)) <= _SMALL_BYTES:
+            if request.direct and len(outputs) == 1 and outputs[0].nbytes <= _SMALL_BYTES:
                 self._keep_polling = self.segment is not None
                 if self._polling:
                     return
             if not self._is_prompt(request):
                 return self._wake_background()
             self._driver = get_ident()
-        try:
-            self._run_round()
-        finally:
-            with self._lock:
-                self._driver = None
-                self._hand_over()
+        self._drive_once()
 
     def _introduce(self) -> None:
         """Once for each thread, whose ident may be that of a dead one."""
@@ -177,7 +168,9 @@ class Engine:
         self.submit(request, background=False)
         self.wait(request, blocking_call=True)
 
-    def run_or_submit(self, pattern: Request, source: Tensor, target: Tensor) -> Request | None:
+    def run_or_submit(
+        self, pattern: Request, name: str | None, source: Tensor, target: Tensor
+    ) -> Request | None:
         """Start a copy of `pattern` on these tensors, and return it for the caller to wait for.
 
         The queue costs more than a small operation does. So in an idle group a direct operation
@@ -185,26 +178,27 @@ class Engine:
         """
         if not self._introduced.__dict__:
             self._introduce()
-        thread, key, call, request = get_ident(), pattern.key, pattern.direct, None
+        thread, call, request = get_ident(), pattern.direct, None
+        key = 0 if name is None else key_of(pattern.spec.kind, name)
         with self._lock:
             busy = self._driver or self._pending or self._unseen or self._tracer.active()
             if segment := None if busy or not call else self.segment:
                 if not key:
                     key = self._next_key
                     self._next_key += 1
-                self._driver, self._unqueued = thread, (pattern, key)
+                self._driver, self._unqueued = thread, (pattern, name, key)
         if not segment or not call:
-            request = pattern.again([source.data], [target.data])
+            request = pattern.again(name, [source.data], [target.data], None)
             self.submit(request, background=False)
             return request
         try:
-            if segment.agree_and_run(
-                key, pattern.digest, call, source.data_ptr(), target.data_ptr()
-            ):
+            source_at = source.data_ptr()
+            target_at = source_at if target is source else target.data_ptr()
+            if segment.agree_and_run(key, pattern.digest, call, source_at, target_at):
                 self.rounds_done += 1
                 self._settled += 1
                 return None
-            request = pattern.again([source.data], [target.data])
+            request = pattern.again(name, [source.data], [target.data], None)
             request.key = key
             with self._lock:
                 self._pending[key], self._waiters[thread] = request, request
@@ -215,11 +209,12 @@ class Engine:
             fault = self._break(error)
             if not isinstance(error, ConnectionError):
                 raise
-            raise fault.error(label_of(pattern.spec.kind, pattern.name, key)) from None
+            raise fault.error(label_of(pattern.spec.kind, name, key)) from None
         finally:
-            with self._lock:
-                self._driver = self._unqueued = None
-                if request or self._pending or self.fault:
+            # No lock is needed: others change `_pending` or `fault` before they look for a driver.
+            self._unqueued = self._driver = None
+            if request or self._pending or self.fault:
+                with self._lock:
                     self._waiters.pop(thread, None)
                     self._hand_over()
 
@@ -307,13 +302,17 @@ class Engine:
                     return
                 self._driver = thread
                 self.executor.host.set_eager(False)
-            try:
-                self._run_round()
-            finally:
-                with self._lock:
-                    self._driver = None
-                    self.executor.host.set_eager(True)
-                    self._hand_over()
+            self._drive_once()
+
+    def _drive_once(self) -> None:
+        """As the driver, run one round and step down."""
+        try:
+            self._run_round()
+        finally:
+            with self._lock:
+                self._driver = None
+                self.executor.host.set_eager(True)
+                self._hand_over()
 
     def _run_round(self) -> None:
         """As the driver, run one round."""
@@ -334,7 +333,7 @@ class Engine:
         try:
             if segment and direct:
                 (request,) = fresh
-                tensors = *(request.inputs or request.outputs), *request.outputs
+                tensors = [*(request.inputs or request.outputs), *request.outputs]
                 addresses = map(Tensor.data_ptr, tensors)
                 if segment.agree_and_run(request.key, request.digest, direct, *addresses):
                     self._quiet_since = None
@@ -450,8 +449,8 @@ class Engine:
                 return Activity(self._settled, {}, {})
             pending = {key: request.label for key, request in self._pending.items()}
             waiting = {thread: r.key for thread, r in self._waiters.items() if not r.done}
-            if self._unqueued and self._driver:
-                pattern, key = self._unqueued
-                pending[key] = label_of(pattern.spec.kind, pattern.name, key)
-                waiting[self._driver] = key
+            driver, unqueued = self._driver, self._unqueued
+            if driver and unqueued:
+                pattern, name, key = unqueued
+                pending[key], waiting[driver] = label_of(pattern.spec.kind, name, key), key
             return Activity(self._settled, pending, waiting)

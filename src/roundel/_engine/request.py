@@ -60,7 +60,12 @@ def key_of(kind: str, name: str) -> int:
             f"{kind}: the name {name[:40]!r}... has {len(name):,} characters; "
             f"the limit is {MAX_NAME_LENGTH:,}."
         )
-    return hash64(f"{kind}:{name}".encode(errors="surrogatepass")) | 1 << 63
+    return _key_of_text(f"{kind}:{name}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _key_of_text(text: str) -> int:
+    return hash64(text.encode(errors="surrogatepass")) | 1 << 63
 
 
 def label_of(kind: str, name: str | None, key: int) -> str:
@@ -119,13 +124,17 @@ class Request:
         self.on_gpu = "cuda" in map(operator.itemgetter(2), spec.forms)
 
     def again(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], context: Context = None
+        self,
+        name: str | None,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        context: Context,
     ) -> "Request":
-        """A copy on other tensors, of a request that has no context and is never submitted."""
+        """A copy of a pattern: a request with no context, and with this name or none."""
         copy = object.__new__(Request)
-        copy.spec, copy.name, copy.context = self.spec, self.name, context
+        copy.spec, copy.name, copy.context = self.spec, name, context
         copy.inputs, copy.outputs = inputs, outputs
-        copy.key = self.key
+        copy.key = 0 if name is None else self.key or key_of(self.spec.kind, name)
         copy.digest = self.digest ^ hash64(repr(context).encode()) if context else self.digest
         copy.on_gpu, copy.direct, copy.layout = self.on_gpu, self.direct, self.layout
         return copy

@@ -26,7 +26,7 @@ class _Tie(torch.autograd.Function):
     def forward(ctx: Any, results: list[Tensor], rule: Rule, name: str, *inputs: Tensor) -> Any:
         ctx.rule, ctx.name_ = rule, name
         outputs = tuple(result.detach() for result in results)
-        ctx.mark_non_differentiable(*(x for x in outputs if not _is_smooth(x)))
+        ctx.mark_non_differentiable(*(x for x in outputs if not _is_differentiable(x)))
         return outputs
 
     @staticmethod
@@ -34,7 +34,7 @@ class _Tie(torch.autograd.Function):
         return None, None, None, *ctx.rule(list(gradients), ctx.name_)
 
 
-def _is_smooth(tensor: Tensor) -> bool:
+def _is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
@@ -123,7 +123,7 @@ def _reduction_rule(
         reduce = {"min": torch.amin, "max": torch.amax, "product": torch.prod}[word]
         results: list[Tensor | None] = []
         for stack, total in zip(stacks, totals, strict=True):
-            if not _is_smooth(stack):
+            if not _is_differentiable(stack):
                 results.append(None)
                 continue
             with torch.enable_grad():
@@ -188,13 +188,12 @@ def broadcast(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
     def rule(gradients: list[Tensor], name: str) -> Sequence[Tensor | None]:
         totals = allreduce(gradients, op="sum", name=name, process_set=process_set, blocking=True)
         is_root = process_set.ranks[process_set.rank()] == options["root"]  # type: ignore[index]
-        return [total if is_root else total.masked_fill(_true(total), 0) for total in totals.wait()]
+        # Unlike zeros_like, this stays in the graph, so every rank runs a second backward pass.
+        return [
+            t.masked_fill(t.new_full((), not is_root, dtype=torch.bool), 0) for t in totals.wait()
+        ]
 
     return tied(start.broadcast(values, **options), values, rule)
-
-
-def _true(like: Tensor) -> Tensor:
-    return torch.ones((), dtype=torch.bool, device=like.device)
 
 
 def alltoall(value: Any, splits: Any, **options: Any) -> Handle[tuple[Any, list[int]]]:

@@ -11,16 +11,13 @@ from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._collectives.verbs import gradients
 from roundel._collectives.verbs.forms import Data, Verb, eager
 
-_allgather = Verb(gradients.allgather, ["name"])
-_broadcast = Verb(gradients.broadcast, ["root", "name"])
-_broadcast_ = Verb(gradients.broadcast, ["root", "name"], in_place=True)
+_allgather = Verb(gradients.allgather)
+_broadcast = Verb(gradients.broadcast, ["root"])
+_broadcast_ = Verb(gradients.broadcast, ["root"], in_place=True)
 
 
 def allgather(
-    tensor: Data,
-    *,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
+    tensor: Data, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Data:
     """Join every rank's `tensor` along axis 0, in rank order. A scalar counts as one row.
 
@@ -30,10 +27,7 @@ def allgather(
 
 
 def allgather_async(
-    tensor: Data,
-    *,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
+    tensor: Data, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Handle[Data]:
     """Start `allgather`."""
     return _allgather.start(tensor, process_set, name)
@@ -70,7 +64,7 @@ def broadcast(
 
     `root_rank` is a rank of the job, whatever the process set.
     """
-    return _broadcast.run(tensor, process_set, root_rank, name)
+    return _broadcast.run(tensor, process_set, name, root_rank)
 
 
 def broadcast_(
@@ -81,7 +75,7 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> Data:
     """`broadcast`, in place."""
-    return _broadcast_.run(tensor, process_set, root_rank, name)
+    return _broadcast_.run(tensor, process_set, name, root_rank)
 
 
 def broadcast_async(
@@ -92,7 +86,7 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `broadcast`."""
-    return _broadcast.start(tensor, process_set, root_rank, name)
+    return _broadcast.start(tensor, process_set, name, root_rank)
 
 
 def broadcast_async_(
@@ -103,7 +97,7 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `broadcast`, in place."""
-    return _broadcast_.start(tensor, process_set, root_rank, name)
+    return _broadcast_.start(tensor, process_set, name, root_rank)
 
 
 def grouped_broadcast(
@@ -114,7 +108,7 @@ def grouped_broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`broadcast` of several tensors as one operation."""
-    return _broadcast.run_many(tensors, process_set, root_rank, name)
+    return _broadcast.run_many(tensors, process_set, name, root_rank)
 
 
 def grouped_broadcast_(
@@ -125,7 +119,7 @@ def grouped_broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`broadcast` of several tensors as one operation, in place."""
-    return _broadcast_.run_many(tensors, process_set, root_rank, name)
+    return _broadcast_.run_many(tensors, process_set, name, root_rank)
 
 
 def grouped_broadcast_async(
@@ -136,7 +130,7 @@ def grouped_broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `broadcast` of several tensors as one operation."""
-    return _broadcast.start_many(tensors, process_set, root_rank, name)
+    return _broadcast.start_many(tensors, process_set, name, root_rank)
 
 
 def grouped_broadcast_async_(
@@ -147,7 +141,7 @@ def grouped_broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `broadcast` of several tensors as one operation, in place."""
-    return _broadcast_.start_many(tensors, process_set, root_rank, name)
+    return _broadcast_.start_many(tensors, process_set, name, root_rank)
 
 
 def _alltoall(tensor: Any, splits: Any, **options: Any) -> Handle[Any]:

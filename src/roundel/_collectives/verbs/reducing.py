@@ -9,7 +9,7 @@ from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._collectives.verbs import gradients
 from roundel._collectives.verbs.forms import Data, Verb
 
-_OPTIONS = ("op", "name", "prescale", "postscale", "compression")
+_OPTIONS = ("op", "prescale", "postscale", "compression")
 _allreduce = Verb(gradients.allreduce, _OPTIONS)
 _allreduce_ = Verb(gradients.allreduce, _OPTIONS, in_place=True)
 _reducescatter = Verb(gradients.reducescatter, _OPTIONS)
@@ -35,7 +35,7 @@ def allreduce(
         PeerLostError: If a rank is lost first. In place, the tensor is then undefined.
     """
     return _allreduce.run(
-        tensor, process_set, op, name, prescale_factor, postscale_factor, compression
+        tensor, process_set, name, op, prescale_factor, postscale_factor, compression
     )
 
 
@@ -51,7 +51,7 @@ def allreduce_(
 ) -> Data:
     """`allreduce`, in place."""
     return _allreduce_.run(
-        tensor, process_set, op, name, prescale_factor, postscale_factor, compression
+        tensor, process_set, name, op, prescale_factor, postscale_factor, compression
     )
 
 
@@ -66,9 +66,8 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `allreduce`."""
-    return _allreduce.start(
-        tensor, process_set, op, name, prescale_factor, postscale_factor, compression
-    )
+    options = op, prescale_factor, postscale_factor, compression
+    return _allreduce.start(tensor, process_set, name, *options)
 
 
 def allreduce_async_(
@@ -82,9 +81,8 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `allreduce`, in place."""
-    return _allreduce_.start(
-        tensor, process_set, op, name, prescale_factor, postscale_factor, compression
-    )
+    options = op, prescale_factor, postscale_factor, compression
+    return _allreduce_.start(tensor, process_set, name, *options)
 
 
 def grouped_allreduce(
@@ -98,9 +96,8 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`allreduce` of several tensors as one operation."""
-    return _allreduce.run_many(
-        tensors, process_set, op, name, prescale_factor, postscale_factor, compression
-    )
+    options = op, prescale_factor, postscale_factor, compression
+    return _allreduce.run_many(tensors, process_set, name, *options)
 
 
 def grouped_allreduce_(
@@ -114,9 +111,8 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`allreduce` of several tensors as one operation, in place."""
-    return _allreduce_.run_many(
-        tensors, process_set, op, name, prescale_factor, postscale_factor, compression
-    )
+    options = op, prescale_factor, postscale_factor, compression
+    return _allreduce_.run_many(tensors, process_set, name, *options)
 
 
 def grouped_allreduce_async(
@@ -130,9 +126,8 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `allreduce` of several tensors as one operation."""
-    return _allreduce.start_many(
-        tensors, process_set, op, name, prescale_factor, postscale_factor, compression
-    )
+    options = op, prescale_factor, postscale_factor, compression
+    return _allreduce.start_many(tensors, process_set, name, *options)
 
 
 def grouped_allreduce_async_(
@@ -146,9 +141,8 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `allreduce` of several tensors as one operation, in place."""
-    return _allreduce_.start_many(
-        tensors, process_set, op, name, prescale_factor, postscale_factor, compression
-    )
+    options = op, prescale_factor, postscale_factor, compression
+    return _allreduce_.start_many(tensors, process_set, name, *options)
 
 
 def reducescatter(
@@ -165,9 +159,8 @@ def reducescatter(
 
     With d rows and N ranks, each gets d // N rows and the first d % N get one more.
     """
-    return _reducescatter.run(
-        tensor, process_set, op, name, prescale_factor, postscale_factor, compression
-    )
+    options = op, prescale_factor, postscale_factor, compression
+    return _reducescatter.run(tensor, process_set, name, *options)
 
 
 def reducescatter_async(
@@ -181,9 +174,8 @@ def reducescatter_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `reducescatter`."""
-    return _reducescatter.start(
-        tensor, process_set, op, name, prescale_factor, postscale_factor, compression
-    )
+    options = op, prescale_factor, postscale_factor, compression
+    return _reducescatter.start(tensor, process_set, name, *options)
 
 
 def grouped_reducescatter(
@@ -197,9 +189,8 @@ def grouped_reducescatter(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`reducescatter` of several tensors as one operation."""
-    return _reducescatter.run_many(
-        tensors, process_set, op, name, prescale_factor, postscale_factor, compression
-    )
+    options = op, prescale_factor, postscale_factor, compression
+    return _reducescatter.run_many(tensors, process_set, name, *options)
 
 
 def grouped_reducescatter_async(
@@ -213,6 +204,5 @@ def grouped_reducescatter_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `reducescatter` of several tensors as one operation."""
-    return _reducescatter.start_many(
-        tensors, process_set, op, name, prescale_factor, postscale_factor, compression
-    )
+    options = op, prescale_factor, postscale_factor, compression
+    return _reducescatter.start_many(tensors, process_set, name, *options)
