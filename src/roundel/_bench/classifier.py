@@ -17,7 +17,7 @@ from torch.nn import functional
 from roundel._bench import harness, report, timing
 from roundel._collectives.verbs import reducing
 from roundel._job import lifecycle
-from roundel.nn._sharded import ShardedClassifier
+from roundel.nn import ShardedClassifier
 
 Step = Callable[[], object]
 Row = dict[str, Any]

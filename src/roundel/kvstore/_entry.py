@@ -15,10 +15,10 @@ Options = dict[str, Any]
 class Entry:
     key: Key
     value: torch.nn.Parameter  # Dense, contiguous, and shared with no array of the caller's.
-    half_type: torch.dtype | None  # That of the first value, if this is its float32 master.
+    half_type: torch.dtype | None  # The dtype given to init(), if `value` is a float32 master copy.
     is_numpy: bool
     pending: "Push | None" = None
-    residuals: dict[int, Tensor] = field(default_factory=dict)  # Of compression, by sender.
+    residuals: dict[int, Tensor] = field(default_factory=dict)  # What compression has yet to send.
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class Push:
     entry: Entry
     options: Options  # The optimizer's at the time of the push, which a schedule may since change.
     priority: int
-    total: Callable[[], Tensor]  # Waits for the sum, which is the store's to overwrite.
+    total: Callable[[], Tensor]  # Waits for the sum. The store may overwrite that tensor.
 
 
 @dataclass(eq=False)

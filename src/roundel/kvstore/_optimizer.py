@@ -130,7 +130,7 @@ class TorchOptimizer(Rule):
             if isinstance(self._optimizer, optim.SparseAdam):
                 gradient = gradient if gradient.is_sparse else gradient.to_sparse(1)
             elif gradient.is_sparse and isinstance(self._optimizer, _BY_ROWS):
-                stack.enter_context(self._narrowed(weight, gradient._indices()[0]))
+                stack.enter_context(self._only_rows(weight, gradient._indices()[0]))
                 gradient = values
             else:
                 gradient = gradient.to_dense()
@@ -139,7 +139,7 @@ class TorchOptimizer(Rule):
             yield
 
     @contextlib.contextmanager
-    def _narrowed(self, weight: Tensor, rows: Tensor) -> Iterator[None]:
+    def _only_rows(self, weight: Tensor, rows: Tensor) -> Iterator[None]:
         """Let the optimizer see only `rows` of `weight` and of its state."""
         state, whole = self._optimizer.state[weight], weight.data
         wholes = {name: x for name, x in state.items() if isinstance(x, Tensor) and x.dim()}
@@ -171,9 +171,9 @@ class TorchOptimizer(Rule):
         optimizer, groups = self._optimizer, self._keys(entries)
         check_optimizer(what, state, f"torch.optim.{type(optimizer).__name__}")
         places = {key: place for place, key in enumerate(key for keys in groups for key in keys)}
-        if strangers := [key for key in state["states"] if key not in places]:
+        if unknown := [key for key in state["states"] if key not in places]:
             raise CheckpointError(
-                f"{what} has state for key {strangers[0]!r}, and the optimizer has not."
+                f"{what} has state for key {unknown[0]!r}, and the optimizer has not."
             )
         whole = optimizer.state_dict()
         whole["state"] = {places[key]: dict(own) for key, own in state["states"].items()}

@@ -1,4 +1,4 @@
-"""What a store says to its counterparts on the other ranks.
+"""The collectives between a store and its counterparts on the other ranks.
 
 There is no server. Every rank holds every value, gets every sum, and makes the same update.
 """
@@ -20,16 +20,16 @@ from roundel.checkpoint import CheckpointError
 from roundel.kvstore import _two_bit
 from roundel.kvstore._entry import Entry, Key, Options
 
-# Gathered codes bring a quarter byte an element from every other rank. An allreduce of one-byte
-# signs moves two bytes in all, so beyond this many ranks it is the smaller.
+# For each element, an allgather of 2-bit codes receives a quarter of a byte from every other rank,
+# and an allreduce of one-byte signs moves two bytes in all. Beyond this many ranks, that is less.
 _MOST_RANKS_TO_GATHER = 8
 
-_made: "weakref.WeakKeyDictionary[Engine, Counter[str]]" = weakref.WeakKeyDictionary()
+_serial_numbers: "weakref.WeakKeyDictionary[Engine, Counter[str]]" = weakref.WeakKeyDictionary()
 
 
 def serial_number(kind: str, process_set: ProcessSet) -> int:
     """Count things of one `kind`, so that those that ranks make in the same order pair up."""
-    counts = _made.setdefault(process_set._require(kind), Counter())
+    counts = _serial_numbers.setdefault(process_set._require(kind), Counter())
     counts[kind] += 1
     return counts[kind] - 1
 
@@ -45,7 +45,7 @@ class Peers:
     def root(self) -> int:
         return self.process_set._require("kvstore").ranks[0]
 
-    def share(self, entries: Sequence[Entry]) -> None:
+    def broadcast(self, entries: Sequence[Entry]) -> None:
         """Give `entries` the first rank's values."""
         entries = sorted(entries, key=lambda entry: entry.key)
         start.broadcast(
@@ -64,7 +64,7 @@ class Peers:
         if self.process_set.rank() == 0:
             try:
                 data = b"+" + read()
-            except (OSError, CheckpointError) as error:  # The others are waiting to hear.
+            except (OSError, CheckpointError) as error:  # The other ranks must get the error too.
                 data, failure = b"-" + str(error).encode(errors="replace"), error
         (joined,), _ = start.allgather(
             [np.frombuffer(data, np.uint8)],
@@ -89,7 +89,7 @@ class Peers:
         like. The engine fuses those that are in flight together.
         """
         process_set, name = self.process_set, f"{self.name}, key {entry.key!r}"
-        context = self._agreement(entry, options, threshold)
+        context = self._context(entry, options, threshold)
         if threshold is not None:
             return self._reduce_signs(entry, own, threshold, name, context)
         # A rank in join() would miss the update, so no rank may be.
@@ -115,7 +115,7 @@ class Peers:
             )
         return lambda: handle.wait()[0]
 
-    def _agreement(self, entry: Entry, options: Options, threshold: float | None) -> start.Context:
+    def _context(self, entry: Entry, options: Options, threshold: float | None) -> start.Context:
         """What the ranks must have in common, if their copies of `entry` are to stay equal."""
         earlier = self._pushes[entry.key]
         self._pushes[entry.key] += 1

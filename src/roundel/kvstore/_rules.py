@@ -23,7 +23,7 @@ class Rule:
         raise _stateless(what)
 
     def restore(self, what: str, entries: Mapping[Key, Entry], state: Any) -> None:
-        """Take up what `state` gave; or raise, having changed nothing."""
+        """Load what `state` gave, or raise and change nothing."""
         raise _stateless(what)
 
 
@@ -60,7 +60,7 @@ class Updater(Rule):
         for update in updates:
             try:
                 self.call(update)
-            except Exception as error:  # The other keys' pushes are not lost to it.
+            except Exception as error:  # The other keys are still updated.
                 error.add_note(f"In the updater, for a push to key {update.entry.key!r}.")
                 failure = failure or error
         if failure:

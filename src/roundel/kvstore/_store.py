@@ -131,7 +131,7 @@ class KVStore:
 
     def _add(self, entries: dict[Key, Entry]) -> None:
         if self._peers:
-            self._peers.share(list(entries.values()))
+            self._peers.broadcast(list(entries.values()))
         with self._lock:
             self._entries.update(entries)
 
@@ -145,36 +145,36 @@ class KVStore:
 
         Among the keys of one call, and among updates made together, a higher `priority` goes first.
         """
-        self._push("push", key, value, priority, lent=False)
+        self._push("push", key, value, priority, no_copy=False)
 
-    def _push(self, what: str, key: Keys, value: Any, priority: Priority, lent: bool) -> None:
-        """`lent` says that the caller's arrays stay as they are until the pushes are settled."""
+    def _push(self, what: str, key: Keys, value: Any, priority: Priority, no_copy: bool) -> None:
+        """With `no_copy`, the caller leaves its arrays unchanged until the pushes have finished."""
         pairs = _arguments.pair(what, key, value)
         priorities = _arguments.priorities(what, priority, len(pairs))
         parts: dict[Entry, list[Tensor]] = {}
-        urgency: dict[Entry, int] = {}
+        priority_of: dict[Entry, int] = {}
         for (one, arrays), level in zip(pairs, priorities, strict=True):
             entry = _arguments.find(what, self._entries, one)
             parts.setdefault(entry, []).extend(
                 _arguments.contribution(what, entry, a) for a in arrays
             )
-            urgency.setdefault(entry, level)
-        with self._settled(parts):
+            priority_of.setdefault(entry, level)
+        with self._when_finished(parts):
             options = {entry: self._rule.options(entry) for entry in parts}
-            for entry in sorted(parts, key=lambda entry: -urgency[entry]):
-                total = self._start(entry, parts[entry], options[entry], lent)
-                entry.pending = Push(entry, options[entry], urgency[entry], total)
+            for entry in sorted(parts, key=lambda entry: -priority_of[entry]):
+                total = self._start(entry, parts[entry], options[entry], no_copy)
+                entry.pending = Push(entry, options[entry], priority_of[entry], total)
             if not self._peers:
-                self._settle(parts)
+                self._finish(parts)
 
     def _start(
-        self, entry: Entry, parts: list[Tensor], options: Options, lent: bool
+        self, entry: Entry, parts: list[Tensor], options: Options, no_copy: bool
     ) -> Callable[[], Tensor]:
         exact = all(part.is_sparse for part in parts) or not entry.value.is_floating_point()
         threshold = None if exact else self._threshold
         if threshold is not None and not self._distributed:
             own, threshold = _summing.add_up_compressed(entry, parts, threshold), None
-        elif lent and self._peers and _summing.is_own_sum(entry, parts):
+        elif no_copy and self._peers and _summing.needs_no_sum(entry, parts):
             return self._peers.reduce(entry, parts[0], options, threshold, in_place=False)
         else:
             own = _summing.add_up(entry, parts, tree=self._tree)
@@ -184,8 +184,8 @@ class KVStore:
             else lambda: own
         )
 
-    def _settle(self, entries: Iterable[Entry]) -> None:
-        """Wait for the pushes to `entries`, and apply them. One that fails is raised, and gone."""
+    def _finish(self, entries: Iterable[Entry]) -> None:
+        """Wait for the pushes to `entries`, and apply them. A failed one is raised only once."""
         pushes = [push for entry in dict.fromkeys(entries) if (push := entry.pending)]
         totals: dict[Push, Tensor] = {}
         errors: list[Exception] = []
@@ -210,7 +210,7 @@ class KVStore:
             raise errors[0]
 
     @contextlib.contextmanager
-    def _settled(self, entries: Iterable[Entry] | None = None) -> Iterator[None]:
+    def _when_finished(self, entries: Iterable[Entry] | None = None) -> Iterator[None]:
         """Hold the lock at a time when `entries`, or all, have no push under way."""
         while True:
             with self._lock:
@@ -218,7 +218,7 @@ class KVStore:
                 if not (busy := [entry for entry in chosen if entry.pending]):
                     yield
                     return
-            self._settle(busy)
+            self._finish(busy)
 
     @_outside_autograd
     def pull(
@@ -242,7 +242,7 @@ class KVStore:
         self._pull(outputs)
 
     def _pull(self, outputs: list[tuple[Entry, Any]]) -> None:
-        with self._settled([entry for entry, _ in outputs]):
+        with self._when_finished([entry for entry, _ in outputs]):
             for entry, array in outputs:
                 _arguments.write(array, entry.value.data)
 
@@ -253,7 +253,7 @@ class KVStore:
         """
         out = value if out is None else out
         outputs = _arguments.outputs("pushpull", self._entries, key, out, priority)
-        self._push("pushpull", key, value, priority, lent=True)
+        self._push("pushpull", key, value, priority, no_copy=True)
         self._pull(outputs)
 
     @_outside_autograd
@@ -277,14 +277,14 @@ class KVStore:
         outputs = _arguments.outputs(what, self._entries, key, out, priority)
         ids = _arguments.row_ids_for(what, row_ids, len(outputs))
         rows = [_arguments.rows(what, e, each) for (e, _), each in zip(outputs, ids, strict=True)]
-        with self._settled([entry for entry, _ in outputs]):
+        with self._when_finished([entry for entry, _ in outputs]):
             for (entry, array), wanted in zip(outputs, rows, strict=True):
                 _arguments.write_rows(array, entry, wanted)
 
     @_outside_autograd
     def wait(self) -> None:
         """Finish every push that this rank has started, with its update."""
-        with self._settled():
+        with self._when_finished():
             pass
 
     def barrier(self) -> None:
@@ -343,9 +343,9 @@ class KVStore:
 
     @_outside_autograd
     def _set_rule(self, rule: Rule, peers: Peers | None = None) -> None:
-        with self._settled():
+        with self._when_finished():
             if peers:
-                peers.share(list(self._entries.values()))
+                peers.broadcast(list(self._entries.values()))
             if not self._distributed:
                 self._peers = peers
             self._rule = rule
@@ -373,12 +373,12 @@ class KVStore:
         Every rank has the same state, so one is enough to call this. The file is replaced
         atomically.
         """
-        with self._settled():
+        with self._when_finished():
             _saved.save(fname, self._entries, self._rule, dump_optimizer)
 
     @_outside_autograd
     def load_optimizer_states(self, fname: str | os.PathLike[str]) -> None:
-        """Take up a saved state, after `init` and `set_optimizer`. Nothing is unpickled.
+        """Load a saved state, after `init` and `set_optimizer`. Nothing is unpickled.
 
         Every rank calls this, and only rank 0 needs the file.
 
@@ -386,7 +386,7 @@ class KVStore:
             CheckpointError: On every rank, if the file is damaged or does not fit. Nothing has
                 changed then.
         """
-        with self._settled():
+        with self._when_finished():
             _saved.load(fname, self._entries, self._rule, self._peers)
 
     # MXNet's names, which its users call in spite of the underscore.

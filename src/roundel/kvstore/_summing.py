@@ -40,7 +40,7 @@ def tree_steps(
     return steps
 
 
-def is_own_sum(entry: Entry, parts: Sequence[Tensor]) -> bool:
+def needs_no_sum(entry: Entry, parts: Sequence[Tensor]) -> bool:
     """Whether `add_up` would only make a copy."""
     first, value = parts[0], entry.value
     alike = (first.dtype, first.device, first.layout) == (value.dtype, value.device, value.layout)

@@ -51,7 +51,7 @@ def quantize(entry: Entry, sender: int, gradient: Tensor, threshold: float) -> T
 
 
 def pack(signs: Tensor) -> Tensor:
-    """Four signs to a byte. Each quarter of `signs` has its own two bits, so no pass strides."""
+    """Four signs to a byte, one from each quarter of `signs`, so that all access is contiguous."""
     codes = torch.nn.functional.pad(signs, (0, -len(signs) % 4)).add_(1)
     a, b, c, d = codes.view(torch.uint8).view(4, -1)
     return a.add(b, alpha=4).add_(c, alpha=16).add_(d, alpha=64)

@@ -6,11 +6,10 @@ from roundel.nn._guard import device_guard
 from roundel.nn._placement.place import place
 from roundel.nn._placement.recording import placement_report
 from roundel.nn._placement.report import PlacementReport
-from roundel.nn._sharded import (
-    ColumnParallelLinear,
-    RowParallelLinear,
-    ShardedClassifier,
-    clip_grad_norm_,
+from roundel.nn._sharded.classifier import ShardedClassifier
+from roundel.nn._sharded.clipping import clip_grad_norm_
+from roundel.nn._sharded.linear import ColumnParallelLinear, RowParallelLinear
+from roundel.nn._sharded.pairs import (
     copy_to_shards,
     gather_from_shards,
     reduce_from_shards,

@@ -38,7 +38,7 @@ def device_guard(
 
     The inputs' device is current in forward and backward. Tensor arguments must be contiguous and
     on one device, of `device_type` if that is given; arguments named in `strided` or `anywhere`
-    are let off the one or the other. Gradients are made contiguous before backward sees them.
+    are exempt from the first or second rule. Backward gets contiguous gradients.
 
     With ROUNDEL_DEBUG=1 each pass waits for the GPU, so that a faulty kernel raises a
     RuntimeError there, which names the function, the pass, the rank and the device.
@@ -63,9 +63,9 @@ class _Rules:
             for path, tensor in _nested.tensors(value, name):
                 if name not in self.anywhere:
                     holders.setdefault(tensor.device, path)
-                if name not in self.strided and (flaw := _flaw(tensor)):
+                if name not in self.strided and (fault := _layout_fault(tensor)):
                     raise ValueError(
-                        f"{self.name}: argument {path} {flaw}, or list {name!r} in "
+                        f"{self.name}: argument {path} {fault}, or list {name!r} in "
                         "device_guard(strided=...) if the kernel allows for that."
                     )
         if len(holders) > 1:
@@ -82,8 +82,8 @@ class _Rules:
         return next(iter(holders), None)
 
 
-def _flaw(tensor: Tensor) -> str | None:
-    """Why the tensor's memory is not simply its elements in order, and the cure."""
+def _layout_fault(tensor: Tensor) -> str | None:
+    """Why the tensor's memory is not simply its elements in order, and what to do."""
     if tensor.layout != torch.strided:
         return f"has the layout {tensor.layout}. Pass a dense tensor"
     if not tensor.is_contiguous():
@@ -188,7 +188,7 @@ def _running(name: str, pass_: str, device: torch.device | None) -> Iterator[Non
         )
         try:
             yield
-        finally:  # The fault may have surfaced as an error of some innocent call after the kernel.
+        finally:  # The fault may have surfaced as an error of an unrelated call after the kernel.
             _wait(
                 device,
                 f"in {where}",

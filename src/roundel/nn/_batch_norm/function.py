@@ -1,4 +1,4 @@
-"""Batch normalization of a batch that is shared out among replicas and ranks, for autograd."""
+"""Batch normalization of a batch that is divided among replicas and ranks, for autograd."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from roundel.nn._batch_norm import kernels
 from roundel.nn._transfer import add_up, move
 
 
-class Share(NamedTuple):
+class Part(NamedTuple):
     """One replica's part of the batch, with its weight and bias in the type of the statistics."""
 
     x: Tensor
@@ -21,15 +21,15 @@ class Share(NamedTuple):
     bias: Tensor
 
 
-class Pool(NamedTuple):
-    """Who else holds a part of the batch, and the name under which they meet."""
+class Group(NamedTuple):
+    """The ranks that hold parts of the batch, if there are others, and the name of their calls."""
 
     name: str
     ranks: ProcessSet | None
 
-    def total(self, parts: Sequence[Tensor], what: str) -> Tensor:
-        """The sum over replicas and ranks, on the first part's device. It is differentiable."""
-        total = add_up(parts, parts[0].device)
+    def total(self, tensors: Sequence[Tensor], what: str) -> Tensor:
+        """The sum over replicas and ranks, on the first one's device. It is differentiable."""
+        total = add_up(tensors, tensors[0].device)
         if self.ranks is not None:
             name = f"{what} of {self.name}"
             (total,) = gradients.allreduce(
@@ -47,7 +47,7 @@ class Statistics(NamedTuple):
 
 
 @torch.no_grad()
-def pooled_statistics(xs: Sequence[Tensor], pool: Pool) -> Statistics | None:
+def global_statistics(xs: Sequence[Tensor], group: Group) -> Statistics | None:
     """None if the whole batch is empty."""
     channels, device = xs[0].shape[1], xs[0].device
     filled = [x for x in xs if x.numel()]
@@ -55,18 +55,18 @@ def pooled_statistics(xs: Sequence[Tensor], pool: Pool) -> Statistics | None:
     for row, x in zip(rows, filled, strict=True):
         row[0].fill_(x.numel() // channels)
         row[1], row[2] = (move(moment, device) for moment in kernels.moments(x))
-    if pool.ranks is not None:
+    if group.ranks is not None:
         (rows,), _ = start.allgather(
-            [rows], name=pool.name, process_set=pool.ranks, skip_joined=True, blocking=True
+            [rows], name=group.name, process_set=group.ranks, skip_joined=True, blocking=True
         ).wait()
     if not len(rows):
         return None
     counts, means, variances = rows.unbind(1)
     count = counts[:, 0].sum()
-    # Only a rank with next to no data has to look, and if the count is one, that is every rank.
+    # Reading the count waits for the GPU, so only ranks with one value or none read it.
     if len(rows) == 1 and sum(x.numel() for x in xs) <= channels and count.item() == 1:
         raise ValueError(
-            f"{pool.name} needs more than 1 value per channel to compute a variance, and all "
+            f"{group.name} needs more than 1 value per channel to compute a variance, and all "
             "ranks together have 1. Use a larger batch, drop the last one, or call eval()."
         )
     weights = counts / count
@@ -76,63 +76,67 @@ def pooled_statistics(xs: Sequence[Tensor], pool: Pool) -> Statistics | None:
 
 
 def normalize(
-    shares: Sequence[Share], statistics: Statistics, eps: float, pool: Pool, link: Tensor | None
+    parts: Sequence[Part],
+    statistics: Statistics,
+    eps: float,
+    group: Group,
+    dependency: Tensor | None,
 ) -> tuple[list[Tensor], Tensor]:
-    """Each share's output, and a new link.
+    """Each part's output, and an empty tensor to pass to the next call as `dependency`.
 
-    A call that is given the link of an earlier one has its backward before that one's. Ranks
-    thereby reach their collectives in one order, however the replicas' graphs interleave.
+    Autograd then runs the later call's backward first. So ranks reach their collectives in one
+    order, however the replicas' graphs interleave.
     """
-    flat = [tensor for share in shares for tensor in share]
-    *outputs, new_link = _Normalize.apply(statistics, eps, pool, link, *flat)
-    return outputs, new_link
+    flat = [tensor for part in parts for tensor in part]
+    *outputs, new_dependency = _Normalize.apply(statistics, eps, group, dependency, *flat)
+    return outputs, new_dependency
 
 
-def _shares(flat: Sequence[Tensor]) -> list[Share]:
-    return [Share(*flat[i : i + 3]) for i in range(0, len(flat), 3)]
+def _parts(flat: Sequence[Tensor]) -> list[Part]:
+    return [Part(*flat[i : i + 3]) for i in range(0, len(flat), 3)]
 
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, statistics: Statistics, eps: float, pool: Pool, _: Tensor | None, *flat: Tensor
+        ctx: Any, statistics: Statistics, eps: float, group: Group, _: Tensor | None, *flat: Tensor
     ) -> tuple[Tensor, ...]:
-        shares = _shares(flat)
+        parts = _parts(flat)
         both = torch.stack([statistics.mean, (statistics.variance + eps).rsqrt()])
-        ctx.scaling = [move(both.to(weight.dtype), x.device).unbind() for x, weight, _ in shares]
-        ctx.count, ctx.eps, ctx.pool = statistics.total, eps, pool
+        ctx.scaling = [move(both.to(weight.dtype), x.device).unbind() for x, weight, _ in parts]
+        ctx.count, ctx.eps, ctx.group = statistics.total, eps, group
         ctx.save_for_backward(*flat)
         ctx.set_materialize_grads(False)
         outputs = [
             kernels.normalize(x, mean, invstd, weight, bias)
-            for (x, weight, bias), (mean, invstd) in zip(shares, ctx.scaling, strict=True)
+            for (x, weight, bias), (mean, invstd) in zip(parts, ctx.scaling, strict=True)
         ]
         return *outputs, both.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        if all(dy is None for dy in incoming[:-1]):  # Reached through its link alone.
+        if all(dy is None for dy in incoming[:-1]):  # Reached through its dependency alone.
             return (None,) * len(ctx.needs_input_grad)
-        shares = _shares(ctx.saved_tensors)
+        parts = _parts(ctx.saved_tensors)
         dys = [
-            torch.zeros_like(share.x) if dy is None else _laid_out(dy, share.x)
-            for dy, share in zip(incoming[:-1], shares, strict=True)
+            torch.zeros_like(part.x) if dy is None else _laid_out(dy, part.x)
+            for dy, part in zip(incoming[:-1], parts, strict=True)
         ]
         rule = _differentiable_backward if torch.is_grad_enabled() else _backward
-        return None, None, None, None, *rule(ctx, shares, dys)
+        return None, None, None, None, *rule(ctx, parts, dys)
 
 
 def _laid_out(dy: Tensor, x: Tensor) -> Tensor:
     return dy if dy.stride() == x.stride() else torch.empty_like(x).copy_(dy)
 
 
-def _backward(ctx: Any, shares: Sequence[Share], dys: Sequence[Tensor]) -> list[Tensor | None]:
+def _backward(ctx: Any, parts: Sequence[Part], dys: Sequence[Tensor]) -> list[Tensor | None]:
     arguments = [
         (dy, x, mean, invstd, weight)
-        for dy, (x, weight, _), (mean, invstd) in zip(dys, shares, ctx.scaling, strict=True)
+        for dy, (x, weight, _), (mean, invstd) in zip(dys, parts, ctx.scaling, strict=True)
     ]
     sums = [kernels.gradient_sums(*own) for own in arguments]
-    averages = ctx.pool.total(sums, "gradient") / ctx.count
+    averages = ctx.group.total(sums, "gradient") / ctx.count
     results: list[Tensor | None] = []
     for own, (dbias, dweight), wanted in zip(
         arguments, sums, ctx.needs_input_grad[4::3], strict=True
@@ -143,24 +147,25 @@ def _backward(ctx: Any, shares: Sequence[Share], dys: Sequence[Tensor]) -> list[
 
 
 def _differentiable_backward(
-    ctx: Any, shares: Sequence[Share], dys: Sequence[Tensor]
+    ctx: Any, parts: Sequence[Part], dys: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """For `create_graph=True`: the statistics are formed again, this time inside the graph."""
     axes = [0, *range(2, dys[0].dim())]
 
-    def average(parts: Sequence[Tensor], what: str) -> list[Tensor]:
-        result = ctx.pool.total([part.sum(axes) for part in parts], what) / ctx.count
-        return [kernels.spread(move(result, part.device), part) for part in parts]
+    def average(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
+        result = ctx.group.total([x.sum(axes) for x in tensors], what) / ctx.count
+        return [kernels.per_channel(move(result, x.device), x) for x in tensors]
 
-    xs = [x.to(weight.dtype) for x, weight, _ in shares]
+    xs = [x.to(weight.dtype) for x, weight, _ in parts]
     dys = [dy.to(x.dtype) for dy, x in zip(dys, xs, strict=True)]
     centred = list(map(torch.sub, xs, average(xs, "mean")))
     invstds = [(v + ctx.eps).rsqrt() for v in average([c * c for c in centred], "variance")]
     normals = list(map(torch.mul, centred, invstds))
     products = list(map(torch.mul, dys, normals))
-    shifts, tilts = average(dys, "bias gradient"), average(products, "weight gradient")
+    mean_dys, mean_products = average(dys, "bias gradient"), average(products, "weight gradient")
     results: list[Tensor | None] = []
-    for i, (x, weight, _) in enumerate(shares):
-        dx = (dys[i] - shifts[i] - normals[i] * tilts[i]) * invstds[i] * kernels.spread(weight, x)
+    for i, (x, weight, _) in enumerate(parts):
+        scale = invstds[i] * kernels.per_channel(weight, x)
+        dx = (dys[i] - mean_dys[i] - normals[i] * mean_products[i]) * scale
         results += [dx.to(x.dtype), products[i].sum(axes), dys[i].sum(axes)]
     return results

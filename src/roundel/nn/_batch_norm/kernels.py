@@ -1,4 +1,4 @@
-"""The passes of batch normalization over one device's share of the batch.
+"""The passes of batch normalization over one device's part of the batch.
 
 Statistics are float32, or float64 for float64 inputs. CUDA has a fused kernel for each pass.
 """
@@ -11,7 +11,7 @@ def statistics_type(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def spread(channels: Tensor, x: Tensor) -> Tensor:
+def per_channel(channels: Tensor, x: Tensor) -> Tensor:
     """A value for each channel, shaped to broadcast against `x`."""
     return channels.view(-1, *[1] * (x.dim() - 2))
 
@@ -27,7 +27,7 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
         return torch.batch_norm_update_stats(x, None, None, 0.0)
     # Some CPU kernels add up in float32, which loses a small spread about a large mean.
     pivot = x.as_strided([x.size(1)], [x.stride(1)]).to(statistics_type(x))
-    mean, variance = torch.batch_norm_update_stats(x - spread(pivot, x), None, None, 0.0)
+    mean, variance = torch.batch_norm_update_stats(x - per_channel(pivot, x), None, None, 0.0)
     return pivot.double() + mean, variance
 
 
@@ -36,8 +36,8 @@ def normalize(x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor, bias: Ten
         return torch.empty_like(x)
     if x.is_cuda:
         return torch.batch_norm_elemt(x, weight, bias, mean, invstd, 0.0)
-    centred = x - spread(mean, x)
-    return centred.mul_(spread(invstd * weight, x)).add_(spread(bias, x)).to(x.dtype)
+    centred = x - per_channel(mean, x)
+    return centred.mul_(per_channel(invstd * weight, x)).add_(per_channel(bias, x)).to(x.dtype)
 
 
 def gradient_sums(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor) -> Tensor:
@@ -59,12 +59,12 @@ def input_gradient(
     """`averages` is `gradient_sums` over the whole batch, divided by its count."""
     if not x.numel():
         return torch.empty_like(x)
-    shift, tilt = averages
+    mean_dy, mean_product = averages
     if x.is_cuda:
         one = torch.ones(1, dtype=torch.int32, device=x.device)  # The true count may not fit.
         return torch.batch_norm_backward_elemt(
-            dy, x, mean, invstd, weight, shift, tilt / invstd, one
+            dy, x, mean, invstd, weight, mean_dy, mean_product / invstd, one
         )
     scale = invstd * weight
-    dx = (x - spread(mean, x)).mul_(spread(-tilt * invstd * scale, x))
-    return dx.sub_(spread(shift * scale, x)).addcmul_(dy, spread(scale, x)).to(x.dtype)
+    dx = (x - per_channel(mean, x)).mul_(per_channel(-mean_product * invstd * scale, x))
+    return dx.sub_(per_channel(mean_dy * scale, x)).addcmul_(dy, per_channel(scale, x)).to(x.dtype)

@@ -15,7 +15,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._job.lifecycle import is_initialized
 from roundel.nn._batch_norm import kernels
-from roundel.nn._batch_norm.function import Pool, Share, Statistics, normalize, pooled_statistics
+from roundel.nn._batch_norm.function import Group, Part, Statistics, global_statistics, normalize
+from roundel.nn._batch_norm.kernels import per_channel
 from roundel.nn._data_parallel import threads
 
 
@@ -24,7 +25,7 @@ class SyncBatchNorm(_BatchNorm):
 
     In training, every rank of `process_set` must call the same layers in the same order, in
     forward and in backward; ranks in `join()` are left out. Batches may have any sizes, zero
-    included. Inside `roundel.nn.DataParallel` the replicas' batches are pooled too. Each pass
+    included. Inside `roundel.nn.DataParallel` the replicas' batches are combined too. Each pass
     makes one collective, and evaluation makes none. Before `init()`, there is only this process.
 
     Raises:
@@ -101,8 +102,8 @@ class SyncBatchNorm(_BatchNorm):
         if alone and (compiling or not input.is_cpu):
             return super().forward(input)
         if compiling:
-            return torch.compiler.disable(self._pooled_forward)(input)
-        return self._pooled_forward(input)
+            return torch.compiler.disable(self._synchronized_forward)(input)
+        return self._synchronized_forward(input)
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
@@ -117,7 +118,7 @@ class SyncBatchNorm(_BatchNorm):
         return replica
 
     def _ranks(self) -> ProcessSet | None:
-        """The ranks to pool with, if there are any others."""
+        """The ranks to combine statistics with, if there are any others."""
         if not self.training or (self.process_set is global_process_set and not is_initialized()):
             return None
         return self.process_set if self.process_set.size() > 1 else None
@@ -126,7 +127,7 @@ class SyncBatchNorm(_BatchNorm):
         """For messages. The search for a path that is not known yet is slow."""
         return _label(_paths_around(self)[self] if self._path is None else self._path)
 
-    def _pooled_forward(self, x: Tensor) -> Tensor:
+    def _synchronized_forward(self, x: Tensor) -> Tensor:
         self._check_input_dim(x)
         if not x.is_floating_point():
             raise TypeError(f"{self._label()} takes floating-point inputs, not {x.dtype}.")
@@ -141,12 +142,14 @@ class SyncBatchNorm(_BatchNorm):
             x.new_full([self.num_features], default, dtype=dtype) if p is None else p.to(dtype)
             for p, default in ((self.weight, 1), (self.bias, 0))
         )
-        return self._pool([Share(kernels.dense(x), weight, bias)], None)[0]
+        return self._synchronize([Part(kernels.dense(x), weight, bias)], None)[0]
 
-    def _pool(self, shares: list[Share], replicas: threads.ReplicaThreads | None) -> list[Tensor]:
+    def _synchronize(
+        self, parts: list[Part], replicas: threads.ReplicaThreads | None
+    ) -> list[Tensor]:
         original: SyncBatchNorm | None = vars(self).get("_original")
         if original is None:
-            return self._normalize(shares, replicas)
+            return self._normalize(parts, replicas)
         if not threads.in_replica():
             raise RuntimeError(
                 f"A replica of {original._label()} was called where it cannot meet the others. "
@@ -155,32 +158,31 @@ class SyncBatchNorm(_BatchNorm):
             )
         with_gradients = torch.is_grad_enabled()
 
-        def work(offers: list[list[Share]], replicas: threads.ReplicaThreads) -> list[list[Tensor]]:
+        def work(given: list[list[Part]], replicas: threads.ReplicaThreads) -> list[list[Tensor]]:
             with torch.set_grad_enabled(with_gradients):
-                outputs = iter(original._pool([s for offer in offers for s in offer], replicas))
-            return [list(islice(outputs, len(offer))) for offer in offers]
+                outputs = iter(original._synchronize([p for own in given for p in own], replicas))
+            return [list(islice(outputs, len(own))) for own in given]
 
-        outputs: list[Tensor] = threads.pool(original, original._label, work, shares)
+        outputs: list[Tensor] = threads.synchronize(original, original._label, work, parts)
         return outputs
 
     def _normalize(
-        self, shares: Sequence[Share], replicas: threads.ReplicaThreads | None
+        self, parts: Sequence[Part], replicas: threads.ReplicaThreads | None
     ) -> list[Tensor]:
         ranks = self._ranks()
-        if ranks and self._path is None:  # No sooner: only now is every rank sure to be here.
+        if ranks and self._path is None:  # Not earlier: only here do all ranks run the same code.
             for layer, path in _paths_around(self).items():
                 layer._path = path if layer._path is None else layer._path
-        pool = Pool(_label(self._path), ranks)
-        statistics = pooled_statistics([share.x for share in shares], pool)
+        group = Group(_label(self._path), ranks)
+        statistics = global_statistics([part.x for part in parts], group)
         if self.training and self.track_running_stats:
             self._track(statistics)
         if statistics is None:
-            spread = kernels.spread
-            return [(x * spread(w, x) + spread(b, x)).to(x.dtype) for x, w, b in shares]
-        earlier = replicas.link if replicas else None
-        outputs, link = normalize(shares, statistics, self.eps, pool, earlier)
-        if replicas and pool.ranks and link.requires_grad:
-            replicas.link = link
+            return [(x * per_channel(w, x) + per_channel(b, x)).to(x.dtype) for x, w, b in parts]
+        earlier = replicas.dependency if replicas else None
+        outputs, dependency = normalize(parts, statistics, self.eps, group, earlier)
+        if replicas and group.ranks and dependency.requires_grad:
+            replicas.dependency = dependency
         return outputs
 
     @torch.no_grad()
@@ -212,7 +214,7 @@ def _label(path: str | None) -> str:
 
 
 def _paths_around(layer: SyncBatchNorm) -> dict[SyncBatchNorm, str]:
-    """The places of `layer` and its kin in the outermost running module that holds it.
+    """The paths of all SyncBatchNorm layers in the outermost running module that holds `layer`.
 
     A module does not know its parents, and a count of constructions would differ between ranks
     as soon as one of them built an extra model.

@@ -1,4 +1,4 @@
-"""Cuts a call's arguments into one part for each replica, and joins the replicas' outputs."""
+"""Splits a call's arguments into one part for each replica, and joins the replicas' outputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,8 +32,8 @@ def scatter(
                 raise ValueError(
                     f"DataParallel splits axis {dim}, but {path} has shape {tuple(tensor.shape)}."
                 )
-            chunks[id(tensor)] = cut = tensor.chunk(len(devices) if tensor.size(dim) else 1, dim)
-            described.setdefault(len(cut), f"{path}, of shape {tuple(tensor.shape)}")
+            chunks[id(tensor)] = split = tensor.chunk(len(devices) if tensor.size(dim) else 1, dim)
+            described.setdefault(len(split), f"{path}, of shape {tuple(tensor.shape)}")
     if len(described) > 1:
         rows = "\n".join(f"  {what}: {count}" for count, what in described.items())
         raise ValueError(

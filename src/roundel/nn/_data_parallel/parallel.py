@@ -141,8 +141,8 @@ def _check_module(module: nn.Module, devices: Sequence[torch.device]) -> None:
         )
         raise NotImplementedError(f"DataParallel calls forward(), and {kind} has none. {advice}")
     named = [*module.named_parameters(), *module.named_buffers()]
-    if strays := [(name, tensor.device) for name, tensor in named if tensor.device != home]:
-        (name, found), more = strays[0], len(strays) - 1
+    if misplaced := [(name, tensor.device) for name, tensor in named if tensor.device != home]:
+        (name, found), more = misplaced[0], len(misplaced) - 1
         advice = f'Call .to("{home}") on the module'
         if found in devices:
             advice += f", or put {found} first in device_ids"

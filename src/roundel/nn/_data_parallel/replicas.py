@@ -19,10 +19,10 @@ def replicate(module: nn.Module, devices: Sequence[torch.device]) -> list[nn.Mod
     """
     home, buffers = devices[0], list(module.buffers())
     tensors = [*module.parameters(), *buffers]
-    away = iter(_copies(tensors, home, [device for device in devices if device != home]))
+    copies = iter(_copies(tensors, home, [device for device in devices if device != home]))
     replicas = []
     for index, device in enumerate(devices):
-        own = dict(zip(map(id, tensors), tensors if device == home else next(away), strict=True))
+        own = dict(zip(map(id, tensors), tensors if device == home else next(copies), strict=True))
         if index and device == home:
             own |= {id(buffer): buffer.clone() for buffer in buffers}
         replicas.append(_replica(module, own, {}))
@@ -90,16 +90,16 @@ class Broadcast(torch.autograd.Function):
         home, count = ctx.devices[0], ctx.count
         columns = [[g for g in incoming[i::count] if g is not None] for i in range(count)]
         # Gradients travel together if they have one dtype and every GPU has them, dense.
-        bundles: dict[torch.dtype, list[int]] = {}
+        by_dtype: dict[torch.dtype, list[int]] = {}
         totals: dict[int, Tensor] = {}
         for i, column in enumerate(columns):
             if sum(g.layout == torch.strided for g in column) == len(ctx.devices) - 1:
-                bundles.setdefault(column[0].dtype, []).append(i)
+                by_dtype.setdefault(column[0].dtype, []).append(i)
             elif column:
                 totals[i] = add_up(column, home)
-        for bundle in bundles.values():
-            rows = list(zip(*(columns[i] for i in bundle), strict=True))
+        for indices in by_dtype.values():
+            rows = list(zip(*(columns[i] for i in indices), strict=True))
             flat = add_up((torch.cat([g.reshape(-1) for g in row]) for row in rows), home)
             parts = flat.split([g.numel() for g in rows[0]])
-            totals |= {i: p.view(g.shape) for i, p, g in zip(bundle, parts, rows[0], strict=True)}
+            totals |= {i: p.view(g.shape) for i, p, g in zip(indices, parts, rows[0], strict=True)}
         return None, *map(totals.get, range(count))

@@ -1,6 +1,6 @@
-"""The threads of one DataParallel call, and the barriers at which they pool a layer's work.
+"""The threads of one DataParallel call, and the barriers at which they combine tensors.
 
-Replicas only hand in their tensors. The caller's thread does the pooled work, as one autograd
+Replicas only hand in their tensors. The caller's thread does the combined work, as one autograd
 node. So backward needs no barrier, which on a shared autograd thread could never take place, and
 collectives come from a thread that the engine's deadlock check already watches.
 """
@@ -18,7 +18,7 @@ from roundel._errors import MismatchError
 _local = threading.local()
 
 
-class _Offer(NamedTuple):
+class _Waiting(NamedTuple):
     key: object
     label: Callable[[], str]
     work: Callable[[list[Any], "ReplicaThreads"], Sequence[Any]]
@@ -39,16 +39,19 @@ def in_replica() -> bool:
     return hasattr(_local, "replica")
 
 
-def pool(
+def synchronize(
     key: object,
     label: Callable[[], str],
     work: Callable[[list[Any], "ReplicaThreads"], Sequence[Any]],
     value: Any,
 ) -> Any:
-    """Wait until every replica has brought a value for `key`; return this one's part of `work`."""
+    """Wait until all replicas call this with `key`, and return this one's result from `work`.
+
+    `work` runs once, on all replicas' values. `label` describes the barrier in an error.
+    """
     threads, index = _local.replica
     if not threads.cancelled:
-        threads.news.put((index, _Offer(key, label, work, value)))
+        threads.reports.put((index, _Waiting(key, label, work, value)))
         answer = threads.answers[index].get()
         if answer is not _Cancelled:
             return answer
@@ -57,10 +60,10 @@ def pool(
 
 class ReplicaThreads:
     def __init__(self, tasks: Sequence[Callable[[], Any]], label: Callable[[int], str]) -> None:
-        self.news: SimpleQueue[tuple[int, _Offer | _Ended]] = SimpleQueue()
+        self.reports: SimpleQueue[tuple[int, _Waiting | _Ended]] = SimpleQueue()
         self.answers: list[SimpleQueue[Any]] = [SimpleQueue() for _ in tasks]
         self.cancelled = False
-        self.link: Tensor | None = None  # An output of the last pooling, for the next to depend on.
+        self.dependency: Tensor | None = None  # Orders the backward passes of the barriers.
         self._tasks = tasks
         self._label = label
         self._callers_gpu = device.current_index()
@@ -87,31 +90,31 @@ class ReplicaThreads:
         _local.replica = self, index
         device.work_for(self._callers_gpu)
         try:
-            self.news.put((index, _Ended(self._tasks[index](), None)))
+            self.reports.put((index, _Ended(self._tasks[index](), None)))
         except BaseException as error:
-            self.news.put((index, _Ended(None, error)))
+            self.reports.put((index, _Ended(None, error)))
 
     def _coordinate(self) -> list[Any]:
         while True:
-            arrived = dict(self.news.get() for _ in self._tasks)
+            arrived = dict(self.reports.get() for _ in self._tasks)
             states = [arrived[index] for index in range(len(arrived))]
             for index, state in enumerate(states):
                 if isinstance(state, _Ended) and state.error:
                     state.error.add_note(f"Raised in {self._label(index)}.")
                     raise state.error
-            offers = [state for state in states if isinstance(state, _Offer)]
-            if not offers:
+            waiting = [state for state in states if isinstance(state, _Waiting)]
+            if not waiting:
                 return [state.value for state in states]
-            if len(offers) < len(states) or any(o.key != offers[0].key for o in offers):
+            if len(waiting) < len(states) or any(o.key != waiting[0].key for o in waiting):
                 raise self._diverged(states)
-            results = offers[0].work([offer.value for offer in offers], self)
+            results = waiting[0].work([each.value for each in waiting], self)
             for answers, result in zip(self.answers, results, strict=True):
                 answers.put(result)
 
-    def _diverged(self, states: Sequence[_Offer | _Ended]) -> MismatchError:
+    def _diverged(self, states: Sequence[_Waiting | _Ended]) -> MismatchError:
         rows = "\n".join(
             f"  {self._label(index)}: "
-            + (f"waits in {state.label()}" if isinstance(state, _Offer) else "has returned")
+            + (f"waits in {state.label()}" if isinstance(state, _Waiting) else "has returned")
             for index, state in enumerate(states)
         )
         return MismatchError(

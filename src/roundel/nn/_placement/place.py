@@ -13,7 +13,7 @@ from roundel.nn import _nested
 from roundel.nn._transfer import Device, move, resolve, trusted
 
 M = TypeVar("M", bound=nn.Module)
-_Crossing = tuple[torch.device | None, torch.device | None]  # Where inputs and outputs must go.
+_Moves = tuple[torch.device | None, torch.device | None]  # Where inputs and outputs must go.
 
 
 @torch.inference_mode(False)
@@ -43,27 +43,27 @@ def place(model: M, devices: Mapping[str, Device]) -> M:
     chosen = {
         name: resolve(value, f"place: the device of {name!r}") for name, value in devices.items()
     }
-    homes = _homes(modules, chosen)
-    _check_ties(modules, homes)
-    crossings: dict[nn.Module, tuple[str, _Crossing]] = {}
-    for name, crossing in _crossings(modules, homes):
-        other, earlier = crossings.setdefault(modules[name], (name, crossing))
-        if earlier != crossing:
+    assigned = _assign_devices(modules, chosen)
+    _check_ties(modules, assigned)
+    all_moves: dict[nn.Module, tuple[str, _Moves]] = {}
+    for name, moves in _moves(modules, assigned):
+        other, earlier = all_moves.setdefault(modules[name], (name, moves))
+        if earlier != moves:
             raise ValueError(
                 f"place: {other!r} and {name!r} are one module, which would run on or be called "
                 "from two devices. Place both, and their parents, together."
             )
-        if any(crossing) and isinstance(modules[name], torch.jit.ScriptModule):
+        if any(moves) and isinstance(modules[name], torch.jit.ScriptModule):
             raise ValueError(f"place: {name!r} is scripted and takes no hooks. Place its parent.")
-    trusted(homes.values())  # One subprocess for all the pairs.
+    trusted(assigned.values())  # One subprocess for all the pairs.
     for name, module in modules.items():
-        module._apply(functools.partial(move, device=homes[name]), recurse=False)
+        module._apply(functools.partial(move, device=assigned[name]), recurse=False)
         _remove_hooks(module)
-    for module, (_, (inward, outward)) in crossings.items():
-        if inward:
-            module.register_forward_pre_hook(_MoveInputs(inward), prepend=True, with_kwargs=True)
-        if outward:
-            module.register_forward_hook(_MoveOutputs(outward))
+    for module, (_, (inputs, outputs)) in all_moves.items():
+        if inputs:
+            module.register_forward_pre_hook(_MoveInputs(inputs), prepend=True, with_kwargs=True)
+        if outputs:
+            module.register_forward_hook(_MoveOutputs(outputs))
     return model
 
 
@@ -76,46 +76,46 @@ def _parent(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _homes(
+def _assign_devices(
     modules: Mapping[str, nn.Module], chosen: Mapping[str, torch.device]
 ) -> dict[str, torch.device]:
     """The device of every module. Parents come before their children."""
-    homes: dict[str, torch.device] = {}
+    assigned: dict[str, torch.device] = {}
     for name in modules:
-        if device := chosen.get(name) or homes.get(_parent(name)):
-            homes[name] = device
-    rest = [name for name in modules if name not in homes]
+        if device := chosen.get(name) or assigned.get(_parent(name)):
+            assigned[name] = device
+    rest = [name for name in modules if name not in assigned]
     found = {weight.device: None for name in rest for _, weight in own_weights(modules[name])}
     if len(found) > 1:
         raise ValueError(
             f"place: the weights that are not placed are on {' and '.join(map(str, found))}. "
             'Give them one device, under the name "".'
         )
-    return dict.fromkeys(rest, [*found, *chosen.values(), torch.device("cpu")][0]) | homes
+    return dict.fromkeys(rest, [*found, *chosen.values(), torch.device("cpu")][0]) | assigned
 
 
-def _check_ties(modules: Mapping[str, nn.Module], homes: Mapping[str, torch.device]) -> None:
+def _check_ties(modules: Mapping[str, nn.Module], assigned: Mapping[str, torch.device]) -> None:
     seen: dict[int, tuple[str, torch.device]] = {}
     for name, module in modules.items():
         for key, weight in own_weights(module):
             path = f"{name}.{key}".lstrip(".")
-            other, device = seen.setdefault(id(weight), (path, homes[name]))
-            if device != homes[name]:
+            other, device = seen.setdefault(id(weight), (path, assigned[name]))
+            if device != assigned[name]:
                 raise ValueError(
                     f"place: {other!r} and {path!r} are one tensor, which cannot be on both "
-                    f"{device} and {homes[name]}. Place their modules together."
+                    f"{device} and {assigned[name]}. Place their modules together."
                 )
 
 
-def _crossings(
-    modules: Mapping[str, nn.Module], homes: Mapping[str, torch.device]
-) -> Iterator[tuple[str, _Crossing]]:
-    split = {_parent(name) for name in modules if homes[name] != homes[_parent(name)]}
+def _moves(
+    modules: Mapping[str, nn.Module], assigned: Mapping[str, torch.device]
+) -> Iterator[tuple[str, _Moves]]:
+    split = {_parent(name) for name in modules if assigned[name] != assigned[_parent(name)]}
     # The device of the code that calls each module's children. None: no code of the model's
     # touches their outputs, which can therefore stay where they are.
     callers: dict[str, torch.device | None] = {}
     for name, module in modules.items():
-        own, caller = homes[name], callers[_parent(name)] if name else None
+        own, caller = assigned[name], callers[_parent(name)] if name else None
         forward = getattr(getattr(module, "forward", None), "__func__", None)
         if forward is nn.Module.forward:  # A ModuleList, say: its parent calls its children.
             callers[name] = caller

@@ -21,15 +21,15 @@ from roundel._transport.tensor_list import even_counts
 from roundel.nn._sharded import exchange, seeded
 from roundel.nn._sharded.layer import ShardedLayer
 from roundel.nn._sharded.layout import Spread
-from roundel.nn._sharded.loss import CrossEntropy, Logits, Margin, Task, class_norms
+from roundel.nn._sharded.loss import CrossEntropy, Logits, LossInputs, Margin, class_norms
 
-# Labels are looked at in NumPy, whose calls are the quicker: a GPU is idle meanwhile.
+# Labels are checked in NumPy, whose calls are quicker than PyTorch's, because the GPU waits.
 Labels = NDArray[np.int64]
 _NO_LABELS: Labels = np.empty(0, np.int64)
 
 
 class _Header(NamedTuple):
-    """What each rank says about its call, ahead of its labels."""
+    """What each rank sends ahead of its labels."""
 
     faulty: int
     wants_features: int = 0
@@ -89,7 +89,7 @@ class ShardedClassifier(ShardedLayer):
                 raise ValueError(f"ShardedClassifier: {name} must be {wanted}, not {value}.")
         if bias and self._margin:
             raise ValueError(
-                "ShardedClassifier: cosface and arcface compare directions, which leaves no place "
+                "ShardedClassifier: cosface and arcface compare normalized, which leaves no place "
                 "for a bias. Build the layer, or its nn.Linear, with bias=False."
             )
 
@@ -119,23 +119,25 @@ class ShardedClassifier(ShardedLayer):
         if not (fault := fault or _fault_in_labels(labels, features)):
             features = features.reshape(labels.numel(), self.in_features)
             fetched = _fetch(labels)
-            # A GPU has this to do while the host looks at the labels.
-            directions = self._directions(features)
+            # The GPU computes these while the host checks the labels.
+            normalized = self._normalized(features)
             norms = class_norms(self.weight) if margin and rate == 1 else None
             own = fetched()
             if not (kept := own != self.ignore_index).all():
                 rows = torch.from_numpy(kept.nonzero()[0]).to(features.device)
-                own, directions = own[kept], self._directions(features[rows])
+                own, normalized = own[kept], self._normalized(features[rows])
             fault = self._fault_in_range(own)
             wanted = features.requires_grad and torch.is_grad_enabled()
             header = _Header(bool(fault), wanted, seeded.draw_seed() if rate < 1 else 0)
         options = f"smoothing {float(self.label_smoothing)}, {margin}, sample rate {rate}"
-        headers, batches = self._announce("labels", global_process_set, header, own, fault, options)
+        headers, batches = self._gather_labels(
+            "labels", global_process_set, header, own, fault, options
+        )
 
         shard, weight, bias = self.shard, self.weight, self.bias
-        near = np.concatenate([batches[rank] for rank in layout.shards.ranks or ()]) - shard.start
-        near[(near < 0) | (near >= len(shard))] = -1
-        targets = torch.from_numpy(near).to(weight.device, non_blocking=True)
+        local = np.concatenate([batches[rank] for rank in layout.shards.ranks or ()]) - shard.start
+        local[(local < 0) | (local >= len(shard))] = -1
+        targets = torch.from_numpy(local).to(weight.device, non_blocking=True)
         if rate < 1:
             chosen = self._sample(torch.from_numpy(np.concatenate(batches)), headers[0].seed, rate)
             targets = torch.searchsorted(chosen, targets).where(targets >= 0, -1)
@@ -143,8 +145,10 @@ class ShardedClassifier(ShardedLayer):
             bias = None if bias is None else bias.index_select(0, chosen)  # type: ignore[assignment]
         count, wanted = sum(map(len, batches)), any(header.wants_features for header in headers)
         dtype, smoothing = self._operand_dtype(), self.label_smoothing
-        task = Task(self._label, layout, dtype, targets, count, wanted, smoothing, margin, norms)
-        return CrossEntropy.apply(directions, weight, bias, task)
+        inputs = LossInputs(
+            self._label, layout, dtype, targets, count, wanted, smoothing, margin, norms
+        )
+        return CrossEntropy.apply(normalized, weight, bias, inputs)
 
     @eager
     @torch.no_grad()
@@ -158,19 +162,21 @@ class ShardedClassifier(ShardedLayer):
         fault = self._shape_fault() or self._fault_in_features(features)
         if not 1 <= operator.index(k) <= self.num_classes:
             fault = f"k is {k}, and must be from 1 to {self.num_classes}."
-        self._announce("topk", layout.shards, _Header(bool(fault)), _NO_LABELS, fault, f"k={k}")
+        self._gather_labels(
+            "topk", layout.shards, _Header(bool(fault)), _NO_LABELS, fault, f"k={k}"
+        )
 
         shape, name = (*features.shape[:-1], k), f"{self._label} topk"
-        features = self._directions(features.reshape(-1, self.in_features)).to(dtype)
+        features = self._normalized(features.reshape(-1, self.in_features)).to(dtype)
         features, rows = exchange.gather(features, layout.shards, f"{name} features")
         logits = Logits(features, self.weight, self.bias, margin.scale if margin else None)
         held = even_counts(self.num_classes, layout.size)
-        offered = min(k, max(held))
+        width = min(k, max(held))
         merged = []
-        for part in self._best(logits, offered):
-            padded = functional.pad(part, (0, offered - part.shape[1]))
-            offers = exchange.return_rows(padded, rows, layout.shards, name)
-            merged.append(torch.cat([x[:, :n] for x, n in zip(offers, held, strict=True)], 1))
+        for part in self._best(logits, width):
+            padded = functional.pad(part, (0, width - part.shape[1]))
+            candidates = exchange.return_rows(padded, rows, layout.shards, name)
+            merged.append(torch.cat([x[:, :n] for x, n in zip(candidates, held, strict=True)], 1))
         values, classes = _largest(merged[0], merged[1], k)
         return torch.return_types.topk((values.view(shape), classes.view(shape)))
 
@@ -186,7 +192,7 @@ class ShardedClassifier(ShardedLayer):
             values, classes = _largest(values, classes, min(k, values.shape[1]))
         return values, classes
 
-    def _announce(
+    def _gather_labels(
         self,
         what: str,
         process_set: ProcessSet,
@@ -237,7 +243,7 @@ class ShardedClassifier(ShardedLayer):
             return torch.get_autocast_dtype("cuda")
         return dtype
 
-    def _directions(self, features: Tensor) -> Tensor:
+    def _normalized(self, features: Tensor) -> Tensor:
         if not self._margin:
             return features
         return functional.normalize(features.to(softmax.wide(self.weight.dtype)), dim=1)

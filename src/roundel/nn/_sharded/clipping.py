@@ -1,7 +1,7 @@
 """One gradient norm for a model whose parameters are spread over ranks.
 
 Ranks that each clipped by the norm of what they hold would scale the backbone differently, and
-drift apart. So `torch.nn.utils.clip_grad_norm_`, which trainers call for the user, is taught to
+drift apart. So `torch.nn.utils.clip_grad_norm_`, which trainers call for the user, is patched to
 find the shards among the gradients that it is given. Without any, it does what it always did.
 """
 

@@ -1,7 +1,6 @@
 """Which ranks hold the parts of a layer, and which hold copies of each part."""
 
 import uuid
-import weakref
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,21 +11,21 @@ from roundel._job.job import Job
 from roundel._job.lifecycle import current_job, process_set_of
 from roundel._transport.tensor_list import span_of
 
-Spread = ProcessSet | Literal["host"]
-
-_tokens: "weakref.WeakKeyDictionary[Job, str]" = weakref.WeakKeyDictionary()
+Spread = ProcessSet | Literal["host"]  # The ranks that a layer is spread over, as users name them.
 
 
 def _token(job: Job) -> str:
-    """Stands for one rank of one job, in a pickle too. All jobs of one rank cut alike."""
-    if job not in _tokens:
-        _tokens[job] = "" if job.size == 1 else uuid.uuid4().hex
-    return _tokens[job]
+    """Identifies one rank of one job, in a pickle too. All jobs of one rank have one layout."""
+    if Layout not in job.attachments:
+        job.attachments[Layout] = "" if job.size == 1 else uuid.uuid4().hex
+    return job.attachments[Layout]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """This rank holds the part at `position` among `shards`, and so do its `replicas`."""
+    """The ranks in `shards` hold one copy of a layer between them, and this rank holds the part
+    at `position` of `size`. The ranks in `replicas`, if there are any, hold that same part.
+    """
 
     spread: Spread
     shards: ProcessSet
@@ -39,7 +38,7 @@ class Layout:
 
     @classmethod
     def of(cls, spread: Spread, what: str) -> "Layout":
-        """Every rank must call this. The sets that they name must tile the job in equal sizes."""
+        """Every rank must call this. The sets that they name must divide the job equally."""
         job = current_job(what)
         shards, replicas = global_process_set, None
         if spread is not global_process_set:
@@ -53,16 +52,12 @@ class Layout:
     def span(self, length: int) -> range:
         return span_of(length, self.position, self.size)
 
-    def is_current(self, what: str) -> bool:
-        return self.token == _token(current_job(what))
-
     def require_current(self, what: str) -> None:
-        if not self.is_current(what):
-            job = current_job(what)
+        if self.token != _token(job := current_job(what)):
             raise RoundelError(
-                f"{what} was cut for another job or rank: for rank {self.rank} of {self.job_size}, "
-                f"and this is rank {job.rank} of {job.size}. Load its last checkpoint with "
-                "roundel.checkpoint.load(), which cuts it again."
+                f"{what} was sharded for another job or rank: for rank {self.rank} of "
+                f"{self.job_size}, and this is rank {job.rank} of {job.size}. Load its last "
+                "checkpoint with roundel.checkpoint.load(), which shards it again."
             )
 
 

@@ -43,14 +43,14 @@ class Margin(NamedTuple):
         return self.scale * (shifted - self.cosine), slope
 
 
-class Task(NamedTuple):
+class LossInputs(NamedTuple):
     """Everything about one call but the tensors that have gradients."""
 
     name: str
     layout: Layout
     dtype: torch.dtype  # Of the products' operands.
     targets: Tensor  # For the rows of all shards: the row of this rank's weight, or -1.
-    global_rows: int  # Replicas' included, and ignored ones not.
+    global_rows: int  # Of all ranks, without the ignored ones.
     wants_features: bool  # Whether any rank needs the gradient of its features.
     smoothing: float
     margin: Margin | None
@@ -110,25 +110,25 @@ class Logits:
         return logit if self.bias is None else logit + self.bias[targets]
 
 
-def _loss_and_terms(logits: Logits, task: Task) -> tuple[Tensor, Tensor]:
+def _loss_and_terms(logits: Logits, inputs: LossInputs) -> tuple[Tensor, Tensor]:
     """The sum of the rows' losses, and the terms from which `differentiate` finds its gradient."""
     kernels = kernels_for(logits.features)
-    shards, smoothing, parts = task.layout.shards, task.smoothing, []
-    for _, block in logits.blocks(kernels.block_classes(logits.features), task.targets):
+    shards, smoothing, parts = inputs.layout.shards, inputs.smoothing, []
+    for _, block in logits.blocks(kernels.block_classes(logits.features), inputs.targets):
         parts.append(kernels.summarize(block, smoothing > 0))
-        if len(parts) > 32:  # Or they would grow with rows times classes.
+        if len(parts) > 32:  # Merge them, or their memory grows with rows times classes.
             peak = (joined := torch.cat(parts))[:, 0].amax(0)
             parts = [torch.stack([peak, *_sums(joined, peak)])[None]]
     # These small steps come last, so that they are queued while a GPU works on the blocks.
-    plain = logits.at(task.targets)
-    target, slope = task.margin.apply(plain) if task.margin else (plain, 1.0)
-    own, zero = task.targets >= 0, torch.zeros_like(plain)
+    plain = logits.at(inputs.targets)
+    target, slope = inputs.margin.apply(plain) if inputs.margin else (plain, 1.0)
+    own, zero = inputs.targets >= 0, torch.zeros_like(plain)
     peak = target.where(own, torch.finfo(plain.dtype).min)
     parts.append(torch.stack([peak, zero, (target - plain).where(own, 0)])[None])
     joined = torch.cat(parts)
-    peak = exchange.reduce(joined[:, 0].amax(0), "max", shards, f"{task.name} peaks")
+    peak = exchange.reduce(joined[:, 0].amax(0), "max", shards, f"{inputs.name} peaks")
     sums = torch.stack([*_sums(joined, peak), target.where(own, 0), zero + len(logits.weight)])
-    others, total, target, classes = exchange.reduce(sums, "sum", shards, f"{task.name} sums")
+    others, total, target, classes = exchange.reduce(sums, "sum", shards, f"{inputs.name} sums")
     mass = others + (target - peak).exp()
     losses, floor, exact = mass.log() + (peak - target), zero, -others / mass
     if smoothing:
@@ -139,7 +139,7 @@ def _loss_and_terms(logits: Logits, task: Task) -> tuple[Tensor, Tensor]:
 
 
 def _sums(parts: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
-    """The mass of all parts under a common peak, and their total."""
+    """Over all parts: the sum of exp(logit - peak), and the sum of the logits."""
     return (parts[:, 1] * (parts[:, 0] - peak).exp()).sum(0), parts[:, 2].sum(0)
 
 
@@ -163,7 +163,7 @@ def _gradients(
                 kernels.project(of_weight[span], weight[span], logits.norms[span])
         if of_bias is not None:
             of_bias[span] = slopes.sum(0, dtype=logits.wide)
-        del slopes  # Or two blocks would be alive at once.
+        del slopes  # Otherwise two blocks would be in memory at once.
     return of_features, of_weight, of_bias
 
 
@@ -174,34 +174,37 @@ class CrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, task: Task) -> Any:
-        layout, scale = task.layout, task.margin.scale if task.margin else None
+    def forward(
+        ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, inputs: LossInputs
+    ) -> Any:
+        layout, scale = inputs.layout, inputs.margin.scale if inputs.margin else None
         with torch.autocast(weight.device.type, enabled=False):
-            features = features.to(task.dtype).contiguous()
-            features, rows = exchange.gather(features, layout.shards, f"{task.name} features")
-            logits = Logits(features, weight, bias, scale, task.norms)
-            total, terms = _loss_and_terms(logits, task)
-        ctx.task, ctx.rows, ctx.scale = task, rows, scale
+            features = features.to(inputs.dtype).contiguous()
+            features, rows = exchange.gather(features, layout.shards, f"{inputs.name} features")
+            logits = Logits(features, weight, bias, scale, inputs.norms)
+            total, terms = _loss_and_terms(logits, inputs)
+        ctx.inputs, ctx.rows, ctx.scale = inputs, rows, scale
         ctx.save_for_backward(features, weight, bias, logits.norms, terms)
         return (
-            exchange.reduce(total, "sum", layout.replicas, f"{task.name} loss") / task.global_rows
+            exchange.reduce(total, "sum", layout.replicas, f"{inputs.name} loss")
+            / inputs.global_rows
         )
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, outer: Tensor) -> Any:
-        task: Task = ctx.task
-        layout, name = task.layout, f"gradient of {task.name}"
-        layout.require_current(task.name)
+        inputs: LossInputs = ctx.inputs
+        layout, name = inputs.layout, f"gradient of {inputs.name}"
+        layout.require_current(inputs.name)
         features, weight, bias, norms, terms = ctx.saved_tensors
         # Ranks may weigh the loss differently. As in data parallelism, their mean counts.
         outer = exchange.reduce(outer, "average", global_process_set, f"{name} loss")
         terms = terms.clone()
-        terms[1:] *= outer * (layout.job_size // layout.size / max(task.global_rows, 1))
-        wanted = task.wants_features, *ctx.needs_input_grad[1:3]
+        terms[1:] *= outer * (layout.job_size // layout.size / max(inputs.global_rows, 1))
+        wanted = inputs.wants_features, *ctx.needs_input_grad[1:3]
         with torch.autocast(weight.device.type, enabled=False):
             logits = Logits(features, weight, bias, ctx.scale, norms)
-            of_features, of_weight, of_bias = _gradients(logits, task.targets, terms, wanted)
+            of_features, of_weight, of_bias = _gradients(logits, inputs.targets, terms, wanted)
         if of_features is not None:
             of_features *= layout.size
             of_features = exchange.sum_own_rows(of_features, ctx.rows, layout.shards, name)

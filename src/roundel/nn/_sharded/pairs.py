@@ -1,8 +1,8 @@
 """The four collectives of a tensor-parallel layer. In each pair, one is the other's backward.
 
 Outside such a layer, all ranks of the set hold the same tensors and compute the same loss, which
-counts once. That differs from `roundel.allreduce` and its kin, whose backward differentiates the
-sum of all ranks' losses, and so would give gradients that are too large by the number of ranks.
+counts once. That differs from `roundel.allreduce` and the like, whose backward differentiates
+the sum of all ranks' losses, and so would give gradients too large by the number of ranks.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,31 +16,31 @@ from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._collectives.verbs.forms import eager
 from roundel._transport.tensor_list import even_counts
 
-Move = Callable[[Tensor], Tensor]
+Collective = Callable[[Tensor], Tensor]
 
 
 class _Pair(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, there: Move, back: Move) -> Tensor:
-        ctx.moves = back, there
-        return there(tensor)
+    def forward(ctx: Any, tensor: Tensor, forward: Collective, backward: Collective) -> Tensor:
+        ctx.reverse = backward, forward
+        return forward(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return _Pair.apply(gradient, *ctx.moves), None, None
+        return _Pair.apply(gradient, *ctx.reverse), None, None
 
 
 def _same(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _summing(name: str, process_set: ProcessSet) -> Move:
+def _summing(name: str, process_set: ProcessSet) -> Collective:
     options: dict[str, Any] = {"name": name, "process_set": process_set, "blocking": True}
     return lambda x: start.allreduce([x], op="sum", under_join=None, **options).wait()[0]
 
 
 class _Slicing:
-    """Cuts an axis into `counts` and joins it again. Joining is what finds uneven counts."""
+    """Splits an axis into `counts` and joins it again. `gather` learns the ranks' counts."""
 
     def __init__(self, name: str, dim: int, process_set: ProcessSet, counts: Sequence[int]) -> None:
         self.name, self.dim, self.process_set, self.counts = name, dim, process_set, counts
@@ -60,10 +60,12 @@ class _Slicing:
         return whole.movedim(0, self.dim).clone(memory_format=torch.contiguous_format)
 
 
-def _paired(tensor: Tensor, there: Move, back: Move, process_set: ProcessSet, what: str) -> Tensor:
+def _paired(
+    tensor: Tensor, forward: Collective, backward: Collective, process_set: ProcessSet, what: str
+) -> Tensor:
     if len(process_set._require(what).ranks) == 1:
         return tensor
-    return _Pair.apply(tensor, there, back)
+    return _Pair.apply(tensor, forward, backward)
 
 
 @eager
@@ -97,6 +99,6 @@ def split_to_shards(
 def gather_from_shards(
     tensor: Tensor, dim: int = -1, *, process_set: ProcessSet = global_process_set
 ) -> Tensor:
-    """Join all ranks' tensors along `dim`, where sizes may differ. Backward cuts the gradient."""
+    """Join all ranks' tensors along `dim`, where sizes may differ. Backward takes a slice."""
     slicing = _Slicing("gather_from_shards", dim, process_set, ())
     return _paired(tensor, slicing.gather, slicing.split, process_set, "gather_from_shards")
