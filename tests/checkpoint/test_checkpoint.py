@@ -86,7 +86,7 @@ def test_dense_to_parallel_layers_and_from_rows_to_columns(ranks, tmp_path):
     ranks(3).run(work)
 
 
-def test_master_weights_are_cut_again_without_rounding(ranks, tmp_path, caplog):
+def test_master_weights_are_sharded_again_without_rounding(ranks, tmp_path, caplog):
     options = {"dtype": torch.bfloat16, "master_weights": True}
 
     def save():
@@ -151,6 +151,15 @@ def test_what_belongs_to_one_rank_loads_on_as_many_ranks_only(ranks, tmp_path):
         checkpoint.save(tmp_path / "factored", *(saved := started(True, 1, torch.optim.Adafactor)))
         checkpoint.load(tmp_path / "factored", *(fresh := started(True, 0, torch.optim.Adafactor)))
         assert everything(*fresh) == everything(*saved)
+
+        layers = [build(0), build(1)]  # Only rank 1 has any optimizer state.
+        old, new = (torch.optim.Adam(layer.parameters()) for layer in layers)
+        if roundel.rank():
+            layers[0].bias.sum().backward()
+            old.step()
+        checkpoint.save(tmp_path / "uneven", layers[0], old)
+        checkpoint.load(tmp_path / "uneven", layers[1], new)
+        assert len(new.state) == roundel.rank()
 
     ranks(2).run(work)
     with pytest.raises(CheckpointError, match='Each of 2 ranks saved its own "bias", "weight"'):

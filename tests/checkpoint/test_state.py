@@ -223,3 +223,24 @@ def test_load_hooks_may_rename_and_reshape(tmp_path):
     with pytest.raises(CheckpointError, match=r"size mismatch for 0\.kernel"):
         checkpoint.load(tmp_path, nn.Sequential(misfit := Upgraded(5)))
     assert not misfit.bias.any()
+
+
+def test_optimizer_state_follows_a_parameter_that_a_load_hook_renames(tmp_path):
+    def rename(module, state, *_):
+        for key in [key for key in state if key.startswith("old")]:
+            state[key.replace("old", "new")] = state.pop(key)
+
+    old, new = (nn.ModuleDict({name: Own(lambda x: x)}) for name in ("old", "new"))
+    new.register_load_state_dict_pre_hook(rename)
+    optimizer = torch.optim.Adam(old.parameters())
+    sum(parameter.square().sum() for parameter in old.parameters()).backward()
+    optimizer.step()
+    checkpoint.save(tmp_path, old, optimizer)
+
+    before = copy.deepcopy(new)
+    with pytest.raises(CheckpointError, match="the one given is SGD"):
+        checkpoint.load(tmp_path, new, torch.optim.SGD(new.parameters()))
+    assert_equal(new, before)
+    checkpoint.load(tmp_path, new, other := torch.optim.Adam(list(new.parameters())[::-1]))
+    for saved, loaded in zip(old.parameters(), new.parameters(), strict=True):
+        torch.testing.assert_close(other.state[loaded], optimizer.state[saved], rtol=0, atol=0)

@@ -15,6 +15,7 @@ from roundel._training import master
 from roundel.checkpoint import _format, _names, _optimizers, _tree
 from roundel.checkpoint._container import CheckpointError
 from roundel.checkpoint._format import Json, Reader
+from roundel.checkpoint._optimizers import OUTLINE, VALUE
 from roundel.checkpoint._session import Optimizers, Session, differences, listed, some_of
 from roundel.nn import _nested
 from roundel.nn._sharded.layer import ShardedLayer, sharded_layers
@@ -40,14 +41,14 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         raise FileNotFoundError(errno.ENOENT, "There is no checkpoint", str(session.path))
     reader = _open(session)
     session.step(reader.verify)
-    plan = _Plan(session, reader, model)
-    session.step(lambda: plan.read(optimizers))
+    plan = _Plan(session, reader, model, optimizers)
+    session.step(plan.read)
     try:
         session.step(plan.apply_to_model)
     except CheckpointError:
         plan.undo()
         raise
-    session.step(lambda: plan.apply_to_optimizers(optimizers))
+    session.step(plan.apply_to_optimizers)
     return plan.extra
 
 
@@ -68,23 +69,25 @@ def _open(session: Session) -> Reader:
 
 def _has_load_hook(module: nn.Module) -> bool:
     """Whether `module` may accept other names or shapes than those of its `state_dict()`."""
-    strict = nn.Module, nn.BatchNorm1d, ShardedLayer
-    overridden = all(
-        type(module)._load_from_state_dict is not x._load_from_state_dict for x in strict
-    )
+    strict = [x._load_from_state_dict for x in (nn.Module, nn.BatchNorm1d, ShardedLayer)]
     hooks = len(module._load_state_dict_pre_hooks) + len(module._load_state_dict_post_hooks)
     # Lazy modules and activation-checkpoint wrappers have one hook of PyTorch's own.
-    return overridden or hooks > (
-        "_load_hook" in vars(module) or _names.RECOMPUTED in module._modules
-    )
+    hooks -= "_load_hook" in vars(module) or _names.RECOMPUTED in module._modules
+    return hooks > 0 or type(module)._load_from_state_dict not in strict
+
+
+def _copy_on_cpu(tensor: Tensor) -> Tensor:
+    return tensor if is_lazy(tensor) else tensor.to("cpu", copy=True)
 
 
 class _Plan:
     """What one rank will load."""
 
-    def __init__(self, session: Session, reader: Reader, model: nn.Module) -> None:
-        self._session, self._reader, self._model = session, reader, model
-        self._content = reader.content
+    def __init__(
+        self, session: Session, reader: Reader, model: nn.Module, optimizers: list[Optimizer]
+    ) -> None:
+        self._session, self._reader, self._content = session, reader, reader.content
+        self._model, self._optimizers = model, optimizers
         self._layouts = {x: Layout.of(x._layout.spread, x._label) for x in sharded_layers(model)}
         self._shards = {
             getattr(layer, name): shard
@@ -92,22 +95,31 @@ class _Plan:
             for name, shard in layer._shards(layout).items()
         }
         self._old_layouts = {layer: layer._layout for layer in self._layouts}
+        self._weights: Json = {}
+        self._states: list[Json] = []
+        self.extra: Any = None
+        self._unknown: dict[str, str] = {}  # Saved names that the model lacks, with their keys.
         self._renamed: dict[str, str] = {}  # The stored names for those of version 1.
         self._values: dict[Tensor, Tensor] = {}  # For parameters that only an optimizer has.
-        self._backup: Any = None
+        self._backup: Json | None = None  # The old weights, if a load hook may yet refuse the new.
 
-    def read(self, optimizers: list[Optimizer]) -> None:
+    def read(self) -> None:
         for layer in self._layouts:
             layer._check_shapes()
         self._weights = self._read_weights()
-        saved = len(self._content["optimizers"])
-        if optimizers and len(optimizers) != saved:
-            raise CheckpointError(f"It holds {saved} optimizers, and {len(optimizers)} were given.")
-        self._states = [self._read_state(*numbered) for numbered in enumerate(optimizers)]
+        saved, given = len(self._content["optimizers"]), len(self._optimizers)
+        if given and given != saved:
+            raise CheckpointError(f"It holds {saved} optimizers, and {given} were given.")
+        if not self._unknown:
+            self._states = [self._read_state(*each, {}) for each in enumerate(self._optimizers)]
         self.extra = self._decode(self._content["extra"])
 
     def apply_to_model(self) -> None:
         self._load_weights(self._layouts, self._weights, self._content.get("versions", {}))
+        if self._unknown and self._optimizers:  # Only now is it known what load hooks renamed.
+            saved = {name: self._weights[key] for name, key in self._unknown.items()}
+            old = _names.find_by_value(self._model, saved)
+            self._states = [self._read_state(*each, old) for each in enumerate(self._optimizers)]
 
     def undo(self) -> None:
         if self._backup is not None:
@@ -131,10 +143,10 @@ class _Plan:
         with torch.inference_mode(any(x.is_inference() for x in tensors)), torch.no_grad():
             model.load_state_dict(state)
 
-    def apply_to_optimizers(self, optimizers: list[Optimizer]) -> None:
+    def apply_to_optimizers(self) -> None:
         for parameter, value in self._values.items():
             parameter.copy_(value)
-        for optimizer, state in zip(optimizers, self._states, strict=True):
+        for optimizer, state in zip(self._optimizers, self._states, strict=True):
             optimizer.load_state_dict(state)
 
     def _sections(self, number: int | None) -> tuple[Json, Json]:
@@ -157,10 +169,7 @@ class _Plan:
         if self._content["version"] == 1:
             self._renamed = _names.from_version_1(model, shared | local, current)
         trees = {self._renamed.get(name, name): tree for name, tree in (shared | local).items()}
-        faults = {
-            name: self._fault(name, current[keys[name]], trees[name])
-            for name in keys.keys() & trees
-        }
+        faults = {n: self._fault(n, current[k], trees[n]) for n, k in keys.items() if n in trees}
         misfits = (keys.keys() ^ trees.keys()) | {name for name in faults if faults[name]}
         # Whether a load hook mends a misfit is known only after it has run.
         modules = model.named_modules(remove_duplicate=False)
@@ -170,14 +179,11 @@ class _Plan:
             fault = differences("the model", certain & keys.keys(), certain & trees.keys())
             raise CheckpointError(fault or next(faults[n] for n in keys if n in certain))
         if misfits:
-            self._backup = _nested.replace(
-                model.state_dict(),
-                lambda x: x if is_lazy(x) else x.to("cpu", copy=True),
-                "the model",
-            )
+            self._backup = _nested.replace(model.state_dict(), _copy_on_cpu, "the model")
+        self._unknown = {n: _names.state_dict_key(model, n) for n in trees if n not in keys}
         weights = {}
         for name, tree in trees.items():
-            key = keys.get(name) or _names.state_dict_key(model, name)
+            key = keys.get(name) or self._unknown[name]
             weights[key] = self._decode(tree, None if name in misfits else current[key])
         return weights
 
@@ -187,17 +193,16 @@ class _Plan:
             return None
         if value.is_meta:
             raise CheckpointError(f'"{name}" is on the meta device. Call to_empty() first.')
-        saved = self._reader.tensors[tree.get("sparse", [tree])[0]["tensor"]]["shape"]
         if is_lazy(value):
             return None
+        dense = tree["sparse"][0] if "sparse" in tree else tree
+        saved = self._reader.tensors[dense["tensor"]]["shape"]
         shape = self._shards[value].whole(value.shape) if value in self._shards else value.shape
+        if saved == list(shape):
+            return None
         return (
-            None
-            if saved == list(shape)
-            else (
-                f'"{name}" has the shape {tuple(saved)} in it, and {tuple(shape)} in the model. '
-                "Build the model with the sizes that it was saved with."
-            )
+            f'"{name}" has the shape {tuple(saved)} in it, and {tuple(shape)} in the model. '
+            "Build the model with the sizes that it was saved with."
         )
 
     def _decode(self, tree: Any, owner: Any = None) -> Any:
@@ -218,13 +223,13 @@ class _Plan:
 
         return _tree.decode(tree, fetch)
 
-    def _read_state(self, number: int, optimizer: Optimizer) -> Any:
+    def _read_state(self, number: int, optimizer: Optimizer, old_names: Json) -> Any:
         saved, ours = self._content["optimizers"][number], type(optimizer).__name__
         if saved["class"] != ours:
             raise CheckpointError(
                 f"Its optimizer is {saved['class']}, and the one given is {ours}."
             )
-        named = _names.parameters(self._model)
+        named = old_names | _names.parameters(self._model)
         named |= _optimizers.outside_model(optimizer, named)
         shared, local = self._sections(number)
         entries = {name: self._decode(tree) for name, tree in local.items()}
@@ -232,11 +237,9 @@ class _Plan:
             entries[name] = self._decode(shared[name], named.get(self._stored_name(name)))
         if self._content["version"] == 1:
             entries = self._from_version_1(entries, saved["groups"])
-        outline = _optimizers.Outline(*entries.pop(_optimizers.OUTLINE))
+        outline = _optimizers.Outline(*entries.pop(OUTLINE))
         states = {named[name]: state for name, state in entries.items() if name in named}
-        self._values |= {
-            p: s[_optimizers.VALUE] for p, s in states.items() if _optimizers.VALUE in s
-        }
+        self._values |= {p: state[VALUE] for p, state in states.items() if VALUE in state}
         if not any(getattr(x, "_masters", None) for x in _optimizers.with_inner(optimizer)):
             items = [x for state in states.values() for x in state.values() if isinstance(x, dict)]
             dropped = [item.pop(master.KEY) for item in items if master.KEY in item]
@@ -249,6 +252,7 @@ class _Plan:
         return _optimizers.join(optimizer, outline, states, named)
 
     def _stored_name(self, name: str) -> str:
+        """Version 1 has the activation-checkpoint wrapper in an optimizer's names only."""
         return self._renamed.get(_names.stored_name(None, name), name)
 
     def _from_version_1(self, states: Json, groups: list[Json]) -> Json:
@@ -259,4 +263,4 @@ class _Plan:
         ]
         outline = {"state": {}, "param_groups": groups}, [()], [(("state",), (), False)]
         entries: Json = {self._stored_name(name): {0: state} for name, state in states.items()}
-        return entries | {_optimizers.OUTLINE: outline}
+        return entries | {OUTLINE: outline}

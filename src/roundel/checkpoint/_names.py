@@ -1,8 +1,10 @@
 """A *stored name* is a key of `state_dict()` as it would be without PyTorch's wrappers."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+import torch
 from torch import Tensor, nn
 
 COMPILED, RECOMPUTED = "_orig_mod", "_checkpoint_wrapped_module"
@@ -12,7 +14,7 @@ def wrapped_child(module: nn.Module | None) -> str | None:
     """The name of the only child of `module`, if that is one of PyTorch's wrappers."""
     if module is None or len(module._modules) != 1 or module._parameters or module._buffers:
         return None
-    (name,) = module._modules
+    ((name, _),) = module._modules.items()
     parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
     return name if parallel or name in (COMPILED, RECOMPUTED) else None
 
@@ -63,3 +65,15 @@ def from_version_1(model: nn.Module, saved: Iterable[str], keys: Iterable[str]) 
             alike[".".join(p for p in bare.split(".") if p != "module")][side].append(name)
     pairs = (zip(*both, strict=True) for both in alike.values() if len(both[0]) == len(both[1]))
     return {name: stored_name(model, key) for paired in pairs for name, key in paired}
+
+
+def find_by_value(model: nn.Module, saved: Mapping[str, object]) -> dict[str, Tensor]:
+    """The parameter that each `saved` tensor was loaded into, if just one has its values."""
+    found, own = {}, list(model.parameters())
+    for name, value in saved.items():
+        if isinstance(value, Tensor):
+            copy_like = functools.cache(value.to)  # One copy for each device and dtype.
+            equal = [p for p in own if torch.equal(p, copy_like(p.device, p.dtype))]
+            if len(equal) == 1:
+                found[name] = equal[0]
+    return found

@@ -74,6 +74,7 @@ def _belongs_to(parameter: Tensor | None, item: Any) -> bool:
 
 
 def split(optimizer: Optimizer, names: Mapping[Tensor, str]) -> tuple[Outline, States]:
+    """Take `optimizer.state_dict()` apart. `names` has the stored name of each parameter."""
     everyone, makers = with_inner(optimizer), []
     with contextlib.ExitStack() as hooks:  # They tell whose "param_groups" are whose.
         for inner in everyone[1:]:
@@ -94,6 +95,7 @@ def split(optimizer: Optimizer, names: Mapping[Tensor, str]) -> tuple[Outline, S
         return None
 
     def strip(value: Any, path: Path, within: Path | None, numbered: dict[Any, Tensor]) -> Any:
+        """`value` without its tables' items. The optimizer at `within` has `numbered` them."""
         if not isinstance(value, dict | list | tuple):
             return value
         rest: Any = copy.copy(value) if isinstance(value, dict) else list(value)
@@ -110,14 +112,17 @@ def split(optimizer: Optimizer, names: Mapping[Tensor, str]) -> tuple[Outline, S
         is_table = (within is not None and path == (*within, "state")) or (
             whole and all(_belongs_to(numbered.get(key), item) for key, item in items.items())
         )
+        if is_table:  # Even an empty one has a number, since another rank may have items in it.
+            tables[path, within, False] = len(tables)
         for key, item in items.items():
             by_tensor = isinstance(key, Tensor) and key in names
             if by_tensor or (is_table and key in numbered):
                 table = tables.setdefault((path, within, by_tensor), len(tables))
                 states[key if by_tensor else numbered[key]][table] = item
-                rest[key] = None
                 if isinstance(rest, dict):
                     del rest[key]
+                else:
+                    rest[key] = None
             else:
                 rest[key] = strip(item, (*path, key), within, numbered)
         return tuple(rest) if isinstance(value, tuple) else rest
