@@ -72,14 +72,19 @@ def test_a_second_save_at_any_point_of_a_first(tmp_path, disk, first, call):
     assert number
 
 
-def test_the_second_job_is_told_why_it_is_refused(tmp_path):
+def test_the_job_that_is_refused_is_told_why(tmp_path):
+    refused = pytest.raises(CheckpointError, match="Another job is saving to it")
+
     def second():
-        with pytest.raises(CheckpointError, match="Another job is saving to it"):
+        with refused:
             save(tmp_path, 2)
 
     with at_call("fsync", 0, second):
         save(tmp_path, 1)
     assert load(tmp_path) == 1
+    with disks.limited(), at_call("fsync", 0, lambda: save(tmp_path, 4)), refused:
+        save(tmp_path, 3)
+    assert load(tmp_path) == 4
 
 
 def test_ranks_load_while_another_job_saves(ranks, tmp_path):

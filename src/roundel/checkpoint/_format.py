@@ -79,6 +79,8 @@ class Draft:
 
     def write(self, rank: int, tensors: dict[str, Tensor]) -> Json:
         """Write a rank's file, and return its entry in `files`."""
+        if not self.folder.is_dir():
+            raise CheckpointError(f"{self.folder} is missing. All ranks must see the same folder.")
         stored = {key: _container.stored_form(tensor) for key, tensor in tensors.items()}
         stored |= {key: torch.view_as_real(x) for key, x in stored.items() if x.is_complex()}
         file = self.folder / f"{self.generation}-{rank}.safetensors"
@@ -91,8 +93,6 @@ class Draft:
         """Make `content` the folder's checkpoint, unless it could not be loaded."""
         text = _container.to_json(VERSION, content, {}).encode()
         _parse(text)
-        if not self._manifest.exists():
-            raise CheckpointError(_OTHER_JOB)
         for name, entry in content["files"].items():
             _check_size(self.folder / name, entry)
         with self._manifest.open("r+b") as stream:  # This must not create it again.
@@ -107,6 +107,11 @@ class Draft:
             self.folder.rename(self.path)
             remove(self.path / _LOCK)
             flush(self.path.parent)
+
+    def check_not_deleted(self) -> None:
+        """After a failure, give the true reason if another job has deleted this save."""
+        if not self._manifest.exists() and self.generation.encode() not in _committed(self.folder):
+            raise CheckpointError(_OTHER_JOB)
 
     def discard(self) -> None:
         """Delete this save's files, unless it has been committed."""
@@ -124,10 +129,7 @@ def _delete_unused(folder: Path, only: str = "") -> None:
             remove(file)
     for generation in generations:
         (folder / f"{generation}-manifest").unlink(missing_ok=True)
-    try:
-        manifest = _manifest_text(folder)  # Not parsed, since it may be damaged or newer.
-    except FileNotFoundError:
-        manifest = b""
+    manifest = _committed(folder)  # Not parsed, since it may be damaged or newer.
     for generation, files in generations.items():
         if generation.encode() not in manifest:
             for file in files:
@@ -143,9 +145,11 @@ def _is_old_temporary(file: Path) -> bool:
     return False
 
 
-def _manifest_text(folder: Path) -> bytes:
-    with (folder / MANIFEST).open("rb") as stream:
+def _committed(folder: Path) -> bytes:
+    """The manifest's text, which is empty if there is none."""
+    with contextlib.suppress(FileNotFoundError), (folder / MANIFEST).open("rb") as stream:
         return stream.read(_LARGEST_MANIFEST + 1)
+    return b""
 
 
 def _parse(text: bytes) -> Json:
@@ -166,7 +170,7 @@ def read_manifest(folder: Path) -> Json:
         raise CheckpointError(
             f"It has no {MANIFEST}, so it is incomplete, or not from roundel.checkpoint.save()."
         )
-    return _parse(_manifest_text(folder))
+    return _parse(_committed(folder))
 
 
 def _check_size(file: Path, entry: Json) -> None:

@@ -69,7 +69,8 @@ def from_version_1(model: nn.Module, saved: Iterable[str], keys: Iterable[str]) 
 
 def find_by_value(model: nn.Module, saved: Mapping[str, object]) -> dict[str, Tensor]:
     """The parameter that each `saved` tensor was loaded into, if just one has its values."""
-    found, own = {}, list(model.parameters())
+    found: dict[str, Tensor] = {}
+    own = list(model.parameters())
     for name, value in saved.items():
         if isinstance(value, Tensor):
             copy_like = functools.cache(value.to)  # One copy for each device and dtype.

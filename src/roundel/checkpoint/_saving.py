@@ -50,11 +50,12 @@ def _write(session: Session, share: "_Share") -> None:
     """Everything that touches the disk. It needs neither the model nor the optimizers."""
     with contextlib.ExitStack() as stack:
         draft = session.on_rank_0(lambda: stack.enter_context(Draft(session.path).begun()))
+        stack.push(lambda kind, *_: draft.discard() if kind else None)
         try:
             parts = session.step(lambda: share.write(draft))
             session.on_rank_0(lambda: draft.commit(_join(parts)))
-        except BaseException:
-            draft.discard()
+        except CheckpointError:
+            session.on_rank_0(draft.check_not_deleted)
             raise
 
 
