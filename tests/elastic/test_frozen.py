@@ -18,7 +18,8 @@ from tests.support.forked import run_elastic
 
 QUICK = {"peer_timeout": 1.5, "elastic_timeout": 60}
 # Functions that every worker passes through, from before its first init() to its shutdown.
-STAGES = ["init", "next_generation", "_connect", "connect", "assemble", "sync", "commit", "close"]
+STAGES = ["init", "next_generation", "own_info", "_open_channels", "assemble"]
+STAGES += ["sync", "commit", "close"]
 
 
 def freeze():
@@ -68,6 +69,19 @@ def test_workers_freeze_at_seeded_points_and_the_rest_go_on(rounds):
     results, pool = run_elastic(work, 4, hosts={"a": 2, "b": 2}, min_ranks=1, settings=QUICK)
     check(results, seeds=(0, 1))
     assert dropped(pool) == sorted(victims) and results[0]["worker"] == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("stage", ["own_info"])
+def test_the_first_generation_loses_a_worker_before_training(stage):
+    def work():
+        if worker() == 0:
+            freeze_in(stage, 0)
+        return train(lambda state: True)
+
+    results, pool = run_elastic(work, 2, min_ranks=2, settings=QUICK)
+    check(results, seeds=[1])
+    assert [result["worker"] for result in results] == [1, 2] and dropped(pool) == [0]
 
 
 def counting(trouble, steps=6):

@@ -26,5 +26,6 @@ def enter(settings: Settings) -> Job:
                 raise
             log.info("Trying again: %s", error)
         else:
+            own.holds_state |= not rendezvous.continues
             own.silent = job.watchdog.faults.silent
             return job

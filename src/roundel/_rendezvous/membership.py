@@ -54,7 +54,8 @@ def endings_prefix(generation: int) -> str:
 class Membership:
     def __init__(self, worker: int, host: str, port: int, settings: Settings) -> None:
         self.holds_state = False
-        """False from when a worker joins a running job until it has been given the state."""
+        """True once the first generation has started with this worker, or it has been synced."""
+        self._founder = False  # It had a place in the first generation, so its values may serve.
         self._worker = worker
         store = stores.connect(host, port, settings.start_timeout, "the launcher")
         self._store = dist.PrefixStore(PREFIX, store)
@@ -65,7 +66,9 @@ class Membership:
     def next_generation(self) -> Rendezvous:
         """Wait until the launcher gives this worker a place."""
         self._calls += 1
-        call = Call(pid=os.getpid(), holds_state=self.holds_state, silent=self.silent)
+        call = Call(
+            pid=os.getpid(), holds_state=self.holds_state or self._founder, silent=self.silent
+        )
         answer = answer_key(self._worker, self._calls)
         with stores.in_use("The launcher"):
             self._store.set(call_key(self._worker, self._calls), json.dumps(call))
@@ -77,7 +80,7 @@ class Membership:
         if place is None:
             raise SystemExit(0)
         self._generation, self.silent = place["generation"], []
-        self.holds_state |= self._generation == 1
+        self._founder |= self._generation == 1
         return Rendezvous(
             place["rank"],
             place["size"],

@@ -84,7 +84,8 @@ class _Driver:
         self._resting: dict[str, float] = {}  # Until when a host gets no new workers.
         self._failures: list[Exited | HostLost] = []  # Since the latest generation began.
         self._finished: list[str] = []  # Members that have run their script to the end.
-        self._waiting_since: float | None = time.monotonic()
+        self._waited = 0.0  # For workers, since the job last trained.
+        self._checked_at = time.monotonic()
 
     def run(self, prepare: Callable[[], Mapping[str, str]]) -> list[int]:
         pool = self._pool
@@ -194,7 +195,7 @@ class _Driver:
             job.give_notice(ADDED if ready else REMOVED)
         late = [name for name, worker in survivors.items() if not worker.call]
         if len(late) == len(survivors):
-            self._waiting_since = None
+            self._waited = 0.0
             return
         if late:
             return self._check_patience(f"worker {late[0]} has not come to regroup")
@@ -227,7 +228,7 @@ class _Driver:
 
     def _begin(self, chosen: dict[str, Worker]) -> None:
         self._job.begin(chosen)
-        self._failures, self._waiting_since = [], None
+        self._failures, self._waited = [], 0.0
         tell = self._pool.console.say if self._job.number > 1 else self._pool.note
         tell(f"training goes on with these workers as its ranks: {', '.join(self._job.members)}")
 
@@ -242,8 +243,9 @@ class _Driver:
 
     def _check_patience(self, trouble: str) -> None:
         now, limit = time.monotonic(), self._pool.settings.elastic_timeout
-        self._waiting_since = self._waiting_since or now
-        if now - self._waiting_since > limit:
+        self._waited += min(now - self._checked_at, 0.5)  # A suspension of the job does not count.
+        self._checked_at = now
+        if self._waited > limit:
             raise self._failure(f"After {limit:g} s (--elastic-timeout), {trouble}.")
 
     def _failure(self, text: str) -> LaunchError:
