@@ -209,6 +209,19 @@ def test_a_deadlock_lists_what_each_rank_waits_for_and_where(three):
         assert lines[2].endswith('name="weights").wait()')
 
 
+def test_a_deadlock_in_backward_suggests_no_sync(fresh_ranks):
+    def work():
+        model = torch.nn.Linear(2, 1)
+        optimizer = roundel.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+        if roundel.rank() == 0:
+            model(torch.ones(2)).backward()
+        roundel.barrier()
+        optimizer.step()
+
+    for outcome in fresh_ranks(2).attempt(work, timeout=20):
+        assert "optimizer.no_sync()" in message(outcome, roundel.DeadlockError)
+
+
 def test_a_deadlock_across_process_sets(three):
     def work():
         pair = roundel.add_process_set([0, 1])

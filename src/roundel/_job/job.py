@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 
-from roundel._control import channel
-from roundel._control.all_pairs import AllPairs
-from roundel._control.plane import ControlPlane
+from roundel._control.connecting import connect
 from roundel._engine.cuda.connection import Group
 from roundel._engine.cuda.device import RankDevice
 from roundel._engine.cuda.stream import CommunicationStream
@@ -21,14 +19,13 @@ from roundel._engine.engine import Engine
 from roundel._engine.executor import Executor
 from roundel._engine.fault import Fault
 from roundel._engine.request import Request, Spec
-from roundel._errors import PeerLostError, RoundelError
+from roundel._errors import RoundelError
 from roundel._health.forming import FIRST_BARRIER, FormingGroup
 from roundel._health.watchdog import Watchdog
 from roundel._job.transports import assemble
 from roundel._kernels import native
 from roundel._log import log
-from roundel._rendezvous.ranks import RankInfo, RankTable, own_info
-from roundel._rendezvous.rendezvous import Rendezvous, swap
+from roundel._rendezvous.rendezvous import Rendezvous
 from roundel._settings import Settings
 
 _SHUT_DOWN = Fault("closed", "this rank has called shutdown().")
@@ -41,7 +38,7 @@ _jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
 
 
 class Job:
-    """Made by all ranks of `rendezvous` together. `world` is the engine of the group of all."""
+    """All ranks of `rendezvous` make it together. `world` is the engine of the group of all."""
 
     def __init__(self, rendezvous: Rendezvous, settings: Settings) -> None:
         native.choose_isa(settings.isa)
@@ -54,7 +51,7 @@ class Job:
         self.attachments: dict[Any, Any] = {}
         """State that upper layers keep for as long as this job lasts."""
         self._numbers = itertools.count()
-        self.rank_table, self._control = _connect(rendezvous, settings)
+        self.rank_table, self._control = connect(rendezvous, settings)
         position = self.rank_table.neighbours(self.rank).index(self.rank)
         self.local_rank = position if rendezvous.slot is None else rendezvous.slot
         self.rank_device = RankDevice(self.local_rank)
@@ -79,9 +76,10 @@ class Job:
         number: int | None = None,
         waiters: Collection[int] | None = None,
     ) -> Engine | None:
-        """Every rank makes the same calls in the same order, but only members wait or get one.
+        """Form a group of `ranks`, and return its engine, or None on a rank that is no member.
 
-        Members alone may call it if they agree on a `number` of their own, 2**32 or more.
+        Every rank must open the same groups in the same order, though only members wait. The
+        members alone may call this if they agree on a `number` of their own, 2**32 or more.
         `waiters` holds the threads that are blocked by this call, if that is not the caller.
         """
         if number is None:
@@ -95,7 +93,7 @@ class Job:
             if fault:
                 raise fault.error("The forming of a group" if number else "init()")
 
-        def stranded() -> bool:
+        def last_round_failed() -> bool:
             return faults.fault_for(number, ranks, engine.rounds_done - 1) is not None
 
         def fail(error: ConnectionError) -> None:
@@ -112,7 +110,8 @@ class Job:
             self.watchdog.remove_group(forming)
             raise
         comm_stream = CommunicationStream(
-            self.rank_device, Group(ranks, position, self.rank_table, self.settings, stranded, fail)
+            self.rank_device,
+            Group(ranks, position, self.rank_table, self.settings, last_round_failed, fail),
         )
         executor = Executor(ranks, position, host, comm_stream, self.settings.fusion_threshold)
         engine = Engine(number, ranks, position, executor, self.watchdog)
@@ -132,7 +131,7 @@ class Job:
         self.watchdog.remove_group(engine)
 
     def overlap_pays(self, engine: Engine) -> bool:
-        """Shared memory is copied by the cores that compute, so it gains only from an idle one."""
+        """Whether to communicate while computing. In shared memory that needs an idle core."""
         threads = torch.get_num_threads() + 1
         return not engine.segment or not self.rank_table.crowded(self.rank, threads)
 
@@ -170,37 +169,13 @@ class Job:
                 log.warning("%s", request.error)
 
     def _disown(self) -> None:
-        """In a forked child, which has none of the threads and must not speak for the rank."""
+        """Run in a forked child, which has none of the threads and must not act as the rank."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Destructors would join the threads.
         if not self.closed:
             self.closed = True
             self._control.disown()  # Or peers would not notice the rank's death.
             for engine in self._engines():
                 engine.disown(_FORKED)
-
-
-def _connect(rendezvous: Rendezvous, settings: Settings) -> tuple[RankTable, ControlPlane]:
-    """Learn who the other ranks are, and connect the control plane."""
-    rank, ranks, timeout = rendezvous.rank, range(rendezvous.size), settings.start_timeout
-    if rendezvous.store is None or len(ranks) == 1:
-        rank_table = RankTable([own_info(rendezvous, settings, 0)])
-        return rank_table, AllPairs(rank, rank_table, [], settings)
-    workers = {} if rendezvous.worker else {peer: str(peer) for peer in ranks}
-
-    def check(absent: list[int]) -> None:
-        for peer in absent:
-            if (ended := rendezvous.endings) and peer in workers and ended.check([workers[peer]]):
-                how = ended.get(workers[peer]).decode(errors="replace")
-                raise PeerLostError(f"init() cannot complete: rank {peer} {how} before it.")
-
-    with channel.listen(rendezvous.address, len(ranks)) as listener:
-        info = own_info(rendezvous, settings, listener.getsockname()[1])
-        infos = swap(rendezvous.store, "info", rank, ranks, info, timeout, check)
-        rank_table = RankTable([RankInfo(*info) for info in infos])
-        workers = {peer: info.worker for peer, info in enumerate(rank_table.infos)}
-        peers = [peer for peer in ranks if peer != rank]
-        channels = channel.connect(rank, peers, rank_table, listener, timeout, check)
-    return rank_table, AllPairs(rank, rank_table, channels, settings)
 
 
 def _after_fork() -> None:

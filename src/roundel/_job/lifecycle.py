@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
@@ -40,7 +41,7 @@ def init(process_sets: Iterable[ProcessSet] = ()) -> None:
 def start(
     find_ranks: Callable[[Settings], Rendezvous], process_sets: Iterable[ProcessSet] = ()
 ) -> None:
-    """`init`, with the ranks that `find_ranks` finds."""
+    """Like `init`, with the ranks that `find_ranks` finds."""
     global _job, _pid
     with _changing:
         if _job is not None:
@@ -69,7 +70,7 @@ def shutdown() -> None:
 
 
 def leave(how: str | None) -> None:
-    """`shutdown`; or with `how`, as in "raised ValueError", leave at once and tell the peers so."""
+    """Shut down; or with `how`, as in "raised ValueError", leave at once and tell the peers so."""
     global _job
     with _changing:
         if _job is None or _pid != os.getpid():
@@ -85,7 +86,7 @@ def leave(how: str | None) -> None:
 
 @functools.cache
 def _leave_at_exit(pid: int) -> None:
-    """Once in each process, and no sooner than the first `init()`: MPI must be there till then."""
+    """Register once in each process. Doing so after MPI's start makes it run before MPI's end."""
     _exits.at_exit(leave)
 
 
@@ -170,39 +171,34 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     job = current_job("add_process_set()")
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
-    ranks = process_set.ranks
-    if (comm := process_set.mpi_comm) is not None:
-        from mpi4py import MPI
-
-        members = comm != MPI.COMM_NULL and comm.allgather(job.rank)
-        offers = [
-            sorted(offer) for offer in allgather_object(members, name="roundel.comm") if offer
-        ]
-        ranks = process_set.ranks = sorted(members) if members else offers[0]
-        every = sorted(set(map(tuple, offers)))  # A split gives each rank its own communicator.
+    if process_set.mpi_comm is not None:
+        process_set.ranks, new_sets = _sets_of_communicator(process_set.mpi_comm, job.rank)
     else:
-        _same_everywhere("add_process_set", ranks)
-        every = [tuple(ranks or ())]
-    for members in every:
-        if (
-            not members
-            or len(set(members)) < len(members)
-            or not 0 <= members[0] <= members[-1] < job.size
-        ):
+        _same_everywhere("add_process_set", process_set.ranks)
+        new_sets = [list(process_set.ranks or ())]
+    for ranks in new_sets:
+        if not ranks or len(set(ranks)) < len(ranks) or not 0 <= ranks[0] <= ranks[-1] < job.size:
             raise ValueError(
-                f"add_process_set: {list(members)} must be distinct ranks from 0 to {job.size - 1}."
+                f"add_process_set: {ranks} must be distinct ranks from 0 to {job.size - 1}."
             )
-        if any(existing.ranks == list(members) for existing in _sets.values()):
-            raise ValueError(
-                f"add_process_set: a set of the ranks {list(members)} is in use already."
-            )
-    for members in every:
-        added = process_set if list(members) == ranks else ProcessSet(members)
-        added._engine = job.open_group(members)
+        if any(existing.ranks == ranks for existing in _sets.values()):
+            raise ValueError(f"add_process_set: a set of the ranks {ranks} is in use already.")
+    for ranks in new_sets:
+        added = process_set if ranks == process_set.ranks else ProcessSet(ranks)
+        added._engine = job.open_group(ranks)
         added.process_set_id = next(n for n in itertools.count() if n not in _sets)
         _sets[added.process_set_id] = added
     barrier(name="roundel.process_sets")  # The store may live in a rank that is not a member.
     return process_set
+
+
+def _sets_of_communicator(comm: Any, rank: int) -> tuple[list[int], list[list[int]]]:
+    """This rank's set, and every rank's. They differ, since a split makes several communicators."""
+    from mpi4py import MPI
+
+    own = sorted(comm.allgather(rank)) if comm != MPI.COMM_NULL else []
+    sets = [tuple(ranks) for ranks in allgather_object(own, name="roundel.comm") if ranks]
+    return own or list(sets[0]), [list(ranks) for ranks in sorted(set(sets))]
 
 
 def process_set_of(ranks: Iterable[int]) -> ProcessSet:
