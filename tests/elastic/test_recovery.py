@@ -75,7 +75,7 @@ def test_the_timeline_outlives_rank_0(tmp_path):
 
 def test_hosts_come_and_go_with_no_step_lost(tmp_path):
     offer, script = tmp_path / "hosts", tmp_path / "discover hosts.sh"
-    script.write_text(f"#!/bin/sh\ncat '{offer}'\n")
+    script.write_text(f"cat '{offer}'\n")  # A shell runs a script that has no #! line.
     script.chmod(0o755)
     offer.write_text("a:1\n")
 

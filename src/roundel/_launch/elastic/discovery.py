@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Self
 
 from roundel._launch import hosts
+from roundel._launch.commands import runnable
 from roundel._launch.options import LaunchError, UsageError
 
 _EVERY = 1.0
@@ -47,7 +48,9 @@ class Discovery:
     def _ask(self) -> dict[str, int]:
         # A file is run as it is, whatever its name holds. Anything else is a shell command.
         is_file = os.path.isfile(self._script)
-        command = [os.path.abspath(self._script)] if is_file else ["sh", "-c", self._script]
+        command = runnable(
+            [os.path.abspath(self._script)] if is_file else ["sh", "-c", self._script]
+        )
         what = f"discovery script {self._script}"
         with tempfile.NamedTemporaryFile() as output:
             try:
@@ -56,8 +59,8 @@ class Discovery:
                 )
             except OSError as error:
                 raise UsageError(
-                    f"Cannot run the {what}: {error.strerror}. It must be executable, start with "
-                    "a #! line, and have Unix line ends."
+                    f"Cannot run the {what}: {error.strerror}. It must be executable, and have "
+                    "Unix line ends."
                 ) from None
             try:
                 self._await(process, output.fileno(), what)
