@@ -112,6 +112,9 @@ def test_send_and_receive(run):
             for work in dist.batch_isend_irecv(ops):
                 work.wait()
             assert torch.equal(got, value(before, size))
+        sending = dist.isend(value(rank, 1, 2).expand(3, 2), after)
+        dist.recv(strided := torch.empty(2, 3).t(), before)
+        assert sending.wait() and torch.equal(strided, value(before, 1, 2).expand(3, 2))
         if rank == 0:
             sends = [dist.isend(torch.tensor(tag), 2, tag=tag) for tag in (1, 2)]
             assert all(work.wait() for work in sends)

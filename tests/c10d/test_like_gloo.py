@@ -209,7 +209,7 @@ def messages(rank):
 
 @case
 def a_message_from_the_only_other_rank(rank):
-    ends, own = dist.new_group([0, 2]), value(rank, 3)
+    ends, own = dist.new_group([0, 2]), value(rank, 3, 2) if rank else value(rank, 6)
     if rank == 2:
         dist.send(own, 0, ends)
     return dist.recv(own, group=ends) if rank == 0 else None, own

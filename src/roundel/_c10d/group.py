@@ -16,7 +16,7 @@ from torch import Tensor
 from roundel._c10d.pairs import Pair
 from roundel._c10d.session import Session
 from roundel._c10d.work import HeldWork, Work
-from roundel._collectives import sparse, start
+from roundel._collectives import sparse, staging, start
 from roundel._collectives.handle import Handle
 from roundel._collectives.verbs.forms import Verb
 from roundel._training.internals import called_by_ddp
@@ -79,8 +79,7 @@ def _fill(targets: Sequence[Tensor], results: Sequence[Tensor], what: str) -> No
                 f"{what} gives {result.numel()} elements of {result.dtype}, but the output has "
                 f"{target.numel()} of {target.dtype}."
             )
-        with torch.inference_mode(target.is_inference()):
-            _data(target).copy_(result.view(target.shape))  # Free if `result` is a view of it.
+        staging.write_back([_data(target)], [result.view(target.shape)])
 
 
 def _replace(targets: Sequence[Tensor], results: list[Tensor]) -> None:
@@ -304,7 +303,9 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         if peer not in self._pairs:
             ranks = sorted([self._ranks[peer], self._ranks[self.rank()]])
             self._pairs[peer] = Pair(self._session, f"pair in {self._name}", ranks)
-        started = self._pairs[peer].transfer([*map(_data, tensors)], self._ranks[sender], tag)
+        flat = _flat(tensors)  # Only the numbers of elements need agree, as pipelining assumes.
+        fill = (lambda got: _fill(tensors, got, "recv")) if sender == peer else list
+        started = self._pairs[peer].transfer(flat, self._ranks[sender], tag, fill)
         work = Work([started], tensors)
         work.sender = sender
         if self._coalesced is not None:

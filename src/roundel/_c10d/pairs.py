@@ -46,12 +46,13 @@ class Pair:
         form = [lambda: session.open(name, ranks, members.waiters)]
         threading.Thread(target=members.run, args=form, name="roundel-connect", daemon=True).start()
 
-    def transfer(self, tensors: list[Tensor], sender: int, tag: int) -> Started:
+    def transfer(self, tensors: list[Tensor], sender: int, tag: int, finish: Any) -> Started:
         name = f"message {next(self._numbers[sender, tag])} from rank {sender} with tag {tag}"
 
         def begin() -> Handle[Any]:
-            members = self.members.result()
-            return start.broadcast(tensors, sender, name=name, process_set=members, in_place=True)
+            pair = self.members.result()
+            handle = start.broadcast(tensors, sender, name=name, process_set=pair, in_place=True)
+            return handle._then(finish)
 
         if self.members.done():
             return begin()
