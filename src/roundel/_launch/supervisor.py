@@ -15,6 +15,7 @@ from roundel._launch.workers import Exited, HostLost, Interrupted, WorkerPool, i
 
 _GRACE = 3.0  # Peers of a failed rank raise within 2 s, and may have something to save.
 _TRACEBACK = "Traceback (most recent call last):"
+# A rank that ends with one of these has failed only because another did.
 _CONSEQUENCE = re.compile(r"\b(PeerLostError|HorovodInternalError)\b")
 _LINES_SHOWN = 60
 _MPIRUN = "mpirun"
@@ -131,16 +132,16 @@ def explain(failures: Sequence[Exited | HostLost], name_hosts: bool) -> LaunchEr
     text = f"The job failed because rank {cause.worker}{where} {cause.how}."
     if cause.code == -signal.SIGKILL:
         text += " If nobody killed it, the host may be out of memory: see `dmesg`."
-    if words := _last_words(cause):
+    if words := _final_error(cause):
         text += f" Its last words:\n{words}"
     return LaunchError(text, status)
 
 
 def _is_consequence(failure: Exited | HostLost) -> bool:
-    return isinstance(failure, Exited) and bool(_CONSEQUENCE.search(_last_words(failure)))
+    return isinstance(failure, Exited) and bool(_CONSEQUENCE.search(_final_error(failure)))
 
 
-def _last_words(failure: Exited) -> str:
+def _final_error(failure: Exited) -> str:
     """The final traceback, or else the last few lines of stderr."""
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in failure.stderr.rstrip().split("\n")]
     starts = [index for index, line in enumerate(lines) if _TRACEBACK in line]

@@ -48,7 +48,7 @@ class Exited:
     worker: str
     host: str
     code: int  # As `subprocess` gives it.
-    how: str  # Words to follow "rank 3".
+    how: str  # Completes a sentence that begins with "rank 3".
     stderr: str  # The end of it.
 
 
@@ -284,7 +284,7 @@ class WorkerPool:
             return self._handle_signal(event["signal"])
         host, kind = connection.host, event["event"]
         if self.hosts.get(host) is not connection or kind == "output":
-            return None
+            return None  # The host has been given up, or the event was only to wake this thread.
         if kind == "hello":
             connection.hello = event
             del self._deadlines[host]

@@ -21,8 +21,8 @@ from roundel._settings import Settings
 
 
 @dataclass(frozen=True)
-class _Site:
-    """Where some ranks meet at each of their `init()` calls."""
+class _Connection:
+    """A store at which some ranks meet at each `init()`, and the address that this rank uses."""
 
     store: dist.Store
     address: str
@@ -31,7 +31,7 @@ class _Site:
 
 
 # Kept until the process ends, since a rank that serves a store may shut down before its peers.
-_sites: dict[object, _Site] = {}
+_connections: dict[object, _Connection] = {}
 
 
 def find_ranks(settings: Settings) -> Rendezvous:
@@ -78,21 +78,23 @@ def _find(settings: Settings, launch: Launch, members: Sequence[int]) -> Rendezv
     name = hashlib.sha256(repr(list(members)).encode()).hexdigest()[:16]
     with stores.in_use():
         if launch.launcher == "roundel" and settings.controller != "mpi":
-            site = _launchers_site(launch, settings.gloo_iface, settings.start_timeout, os.getpid())
-        elif (key := (launch, name, settings.controller, settings.gloo_iface)) in _sites:
-            site = _sites[key]
+            connection = _to_launcher(
+                launch, settings.gloo_iface, settings.start_timeout, os.getpid()
+            )
+        elif (key := (launch, name, settings.controller, settings.gloo_iface)) in _connections:
+            connection = _connections[key]
         else:
-            site = _sites[key] = _open(settings, launch, members, name)
+            connection = _connections[key] = _open(settings, launch, members, name)
         # Counted in the store, since a rank may be one process after another: `a.py && b.py`.
-        number = site.store.add(f"{name}/inits/{position}", 1)
+        number = connection.store.add(f"{name}/inits/{position}", 1)
     return Rendezvous(
         position,
         len(members),
-        dist.PrefixStore(f"{name}/{number}", site.store),
-        site.address,
-        site.endings,
+        dist.PrefixStore(f"{name}/{number}", connection.store),
+        connection.address,
+        connection.endings,
         worker=None if list(members) == list(range(len(members))) else str(launch.rank),
-        communicator=site.communicator,
+        communicator=connection.communicator,
     )
 
 
@@ -106,29 +108,29 @@ def _find_through(settings: Settings, comm: Any) -> Rendezvous:
     store, address = over_mpi.share_store(comm, settings)
     interface, timeout = settings.gloo_iface, settings.start_timeout
     address = choose_address(store, address, comm.rank, range(comm.size), interface, timeout)
-    _sites["communicator"] = _Site(store, address)
-    carrier = comm if settings.controller == "mpi" else None
-    return Rendezvous(comm.rank, comm.size, store, address, communicator=carrier)
+    _connections["communicator"] = _Connection(store, address)
+    data_comm = comm if settings.controller == "mpi" else None
+    return Rendezvous(comm.rank, comm.size, store, address, communicator=data_comm)
 
 
 @functools.lru_cache(maxsize=1)
-def _launchers_site(launch: Launch, interface: str | None, timeout: float, pid: int) -> _Site:
+def _to_launcher(launch: Launch, interface: str | None, timeout: float, pid: int) -> _Connection:
     assert launch.store
     host, port = launch.store
     store = stores.connect(host, port, timeout, "the launcher")
-    return _Site(
+    return _Connection(
         dist.PrefixStore("roundel", store),
         addresses.towards(host, interface),
         endings=dist.PrefixStore("roundel/ended", store),
     )
 
 
-def _open(settings: Settings, launch: Launch, members: Sequence[int], name: str) -> _Site:
-    carrier, timeout = None, settings.start_timeout
+def _open(settings: Settings, launch: Launch, members: Sequence[int], name: str) -> _Connection:
+    data_comm, timeout = None, settings.start_timeout
     if settings.controller == "mpi":
-        carrier = over_mpi.communicator(launch, members, "Sending data over MPI")
+        data_comm = over_mpi.communicator(launch, members, "Sending data over MPI")
         over_mpi.require_threads()
-        store, host = over_mpi.share_store(carrier, settings)
+        store, host = over_mpi.share_store(data_comm, settings)
     elif launch.store:
         host, port = launch.store
         shared = stores.connect(host, port, timeout, launch.launcher)
@@ -141,7 +143,7 @@ def _open(settings: Settings, launch: Launch, members: Sequence[int], name: str)
         comm = over_mpi.communicator(launch, members, "A job that MPI may have spread over hosts")
         store, host = over_mpi.share_store(comm, settings)
     address = choose_address(store, host, launch.rank, members, settings.gloo_iface, timeout)
-    return _Site(store, address, carrier)
+    return _Connection(store, address, data_comm)
 
 
 def _unused_part(
@@ -149,8 +151,8 @@ def _unused_part(
 ) -> dist.Store:
     """A part of torchrun's store that no earlier attempt at this job has written to.
 
-    The store outlives restarts, and hosts count those differently. So each rank shows a new
-    token, and the leader answers every token that it sees with its own, until all have come.
+    The store outlives restarts, and hosts count those differently. So each rank publishes a new
+    random token, and the first member answers each with its own, which becomes the prefix.
     """
     token, leader, absent = secrets.token_hex(8), members[0], list(members[1:])
     store.set(f"token/{rank}", token)
@@ -170,9 +172,11 @@ def _unused_part(
 
 
 def _after_fork() -> None:
-    for site in _sites.values():  # Destroying a store's server would join a thread that is gone.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(site))
-    _sites.clear()
+    for (
+        connection
+    ) in _connections.values():  # Destroying a store's server would join a thread that is gone.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
+    _connections.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

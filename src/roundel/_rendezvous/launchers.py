@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -60,7 +60,8 @@ class _HalfSet(StartupError):
 def detect(settings: Settings, environ: Mapping[str, str] = os.environ) -> list[Launch]:
     """Every launch that the variables describe, innermost first: srun may start torchrun."""
     launches = _read(settings, environ)
-    # A launch of one rank hides a larger one only if that one's ranks have each started it.
+    # A size of 1 may merely be inherited. It counts only if a launcher set it inside the larger
+    # launch, as in `srun -n 8 roundel run -np 1`.
     at = next((at for at, launch in enumerate(launches) if launch.size != 1), 0)
     ones = [launch for launch in launches[:at] if launch.job != _NO_LAUNCHER]
     if at and not any(_started_inside(one, launches[at]) for one in ones):
@@ -81,21 +82,24 @@ def _started_inside(inner: Launch, outer: Launch) -> bool:
 
 def _read(settings: Settings, environ: Mapping[str, str]) -> list[Launch]:
     env = {name: text.strip() for name, text in environ.items() if text.strip()}
+    readers: list[Callable[[Mapping[str, str]], Launch | None]]
     readers = [partial(_roundel, settings), _torchrun, _open_mpi, _hydra, _srun]
+    readers += [partial(_other_mpi, *names) for names in _MPI_LAUNCHERS]
     if "TORCHELASTIC_RUN_ID" in env:  # `roundel run` removes it, so torchrun came later.
         readers[:2] = readers[1::-1]
     launches: list[Launch] = []
     problems = []
-    for reader in [*readers, *(partial(_other_mpi, *names) for names in _MPI_LAUNCHERS)]:
+    for reader in readers:
         try:
-            launch = reader(env)  # type: ignore[operator]
+            launch = reader(env)
         except _HalfSet as problem:
             problems.append(problem)
             continue
         # Open MPI and others set PMIX_RANK beside variables that do give the size.
         if launch and (launch.size != UNKNOWN or all(e.launcher != "mpirun" for e in launches)):
             launches.append(launch)
-    # Job scripts often export some of torchrun's variables and then call srun.
+    # Job scripts often export some of torchrun's variables and then call srun. So half a set is an
+    # error only if no launcher explains it, and one of size 1 cannot explain a rank above 0.
     for half_set in problems:
         if all(e.size == 1 if half_set.has_peers else e.job == _NO_LAUNCHER for e in launches):
             raise half_set

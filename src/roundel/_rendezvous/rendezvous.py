@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -97,22 +98,15 @@ class PollingStore(dist.Store):
 
 def watched(work: Callable[[], T], check: Callable[[], None]) -> T:
     """Run a call that cannot be interrupted, and abandon it if `check()` raises meanwhile."""
-    outcome: list[Any] = []
+    outcome: futures.Future[T] = futures.Future()
 
     def attempt() -> None:
         try:
-            outcome.extend((work(), None))
+            outcome.set_result(work())
         except Exception as error:
-            outcome.extend((None, error))
+            outcome.set_exception(error)
 
-    thread = threading.Thread(target=attempt, name="roundel-connect", daemon=True)
-    thread.start()
-    thread.join(0.05)
-    while thread.is_alive():
+    threading.Thread(target=attempt, name="roundel-connect", daemon=True).start()
+    while not futures.wait([outcome], 0.05).done:
         check()
-        thread.join(0.05)
-    result, error = outcome
-    if error:
-        raise error
-    value: T = result
-    return value
+    return outcome.result()

@@ -27,7 +27,7 @@ class Connection:
         self,
         host: str,
         options: Options,
-        patience: float,
+        peer_timeout: float,
         hear: Callable[["Connection", Event, bytes], None],
     ) -> None:
         self.host = host
@@ -35,7 +35,7 @@ class Connection:
         self.hello: Event = {}  # The host's `machine` name, `cores`, free `port` and ssh `route`.
         self.stdin: int | None = None  # The launcher's, as a descriptor of the agent.
         self._hear = hear
-        self._complaints: collections.deque[str] = collections.deque(maxlen=8)
+        self._errors: collections.deque[str] = collections.deque(maxlen=8)
         self._groups: dict[str, int] = {}
         if self.local:
             source, command = b"", [sys.executable, "-I", "-S", agent.__file__]
@@ -43,7 +43,7 @@ class Connection:
                 self.stdin = os.dup(0)
         else:
             source = Path(agent.__file__).read_bytes()
-            command = ssh.command(host, options, patience, len(source))
+            command = ssh.command(host, options, peer_timeout, len(source))
         # In a session of its own, so that the terminal's signals reach the launcher alone.
         self._process = subprocess.Popen(
             command,
@@ -70,7 +70,7 @@ class Connection:
             self._orders.flush()
 
     def _read(self) -> None:
-        listener = threading.Thread(target=self._read_complaints, daemon=True)
+        listener = threading.Thread(target=self._read_errors, daemon=True)
         listener.start()
         with cast(IO[bytes], self._process.stdout) as events, contextlib.suppress(ValueError):
             while (line := events.readline(2**16)) and not line.endswith(agent.GREETING):
@@ -87,16 +87,16 @@ class Connection:
             with contextlib.suppress(OSError):
                 os.killpg(group, signal.SIGKILL)
         listener.join(1)
-        said = "\n  ".join(self._complaints.copy())
+        said = "\n  ".join(self._errors.copy())
         text = said or f"{'its agent' if self.local else 'ssh'} {describe_exit(code)}"
         self._hear(self, {"event": "closed", "text": text}, b"")
 
-    def _read_complaints(self) -> None:
+    def _read_errors(self) -> None:
         with cast(IO[bytes], self._process.stderr) as errors:
             while line := errors.readline(1000):
                 text = line.decode(errors="replace").strip()
                 if text and not text.startswith("Warning: Permanently added"):
-                    self._complaints.append(text)
+                    self._errors.append(text)
 
     def hang_up(self) -> None:
         """Have the agent end everything that it started, and exit."""

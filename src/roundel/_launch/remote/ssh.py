@@ -10,7 +10,7 @@ from roundel._launch.options import LaunchError, Options
 
 
 def command(host: str, options: Options, patience: float, source_bytes: int) -> list[str]:
-    """It runs the first `source_bytes` of its stdin, and ends soon after `patience` of silence.
+    """It runs the first `source_bytes` of its stdin, and ends after `patience` silent seconds.
 
     Nothing about the job is on it: commands and variables follow through stdin, where no shell
     reads them and `ps` does not show them.
