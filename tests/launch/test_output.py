@@ -124,6 +124,7 @@ def test_ranks_wait_for_a_paused_reader_and_nothing_is_lost(launch, tmp_path):
     assert numbers == list(range(1, 20_001)) and job.wait() == 0
 
 
+@pytest.mark.long
 def test_a_signal_ends_the_wait_for_the_reader_of_a_finished_job(launch, tmp_path, unread):
     words = ["roundel", "run", "-np", 1, "--stop-timeout", 0.1, "sh", "-c", "seq 50000; touch done"]
     job = launch(*words, stdout=unread[0])

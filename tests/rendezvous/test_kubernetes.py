@@ -78,6 +78,7 @@ def test_a_service_that_passes_on_only_master_port_is_enough(cluster):
         master.run("ip", "address", "delete", "10.77.0.99/24", "dev", "eth0")
 
 
+@pytest.mark.long
 def test_if_no_other_port_is_open_the_error_says_which_are_needed(cluster):
     def work():
         if os.environ["RANK"] == "2":

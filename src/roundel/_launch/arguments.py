@@ -200,6 +200,6 @@ def launch(program: str, command: Sequence[str], options: Callable[[], Options])
         api.run_command(commands.runnable(command), options())
     except LaunchError as error:
         if error.interrupted_by != signal.SIGPIPE:  # `| head` has seen enough.
-            output.print_error(f"{program}: {error}")
+            output.print_error(f"{program}: {error}", timeout=0 if error.interrupted_by else 2)
         return error.status
     return 0

@@ -52,6 +52,7 @@ class _Sink:
         self._on_error = on_error
         self._chunks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._accepted = self._written = 0
+        self._busy_since = math.inf
         self._thread = threading.Thread(target=self._deliver, name="roundel-output", daemon=True)
         self._thread.start()
 
@@ -71,13 +72,14 @@ class _Sink:
 
     def close(self, keep_waiting: Callable[[], bool]) -> None:
         self._chunks.put(None)
-        self._thread.join(_MOMENT)
+        self._thread.join(0 if time.monotonic() - self._busy_since > _MOMENT else _MOMENT)
         while self._thread.is_alive() and keep_waiting():
             self._thread.join(0.05)
 
     def _deliver(self) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         for data in iter(self._chunks.get, None):
+            self._busy_since = time.monotonic()
             try:
                 if self._file in (sys.__stdout__, sys.__stderr__):
                     _write_all(self._file.fileno(), data)
@@ -87,11 +89,12 @@ class _Sink:
             except OSError as error:
                 self._on_error(error)
             self._written += len(data)
+            self._busy_since = math.inf
 
 
-def print_error(text: str) -> None:
-    """Print a line to stderr, and give up if its reader has paused."""
-    sink, deadline = _Sink(sys.stderr, lambda _: None), time.monotonic() + 2 * _MOMENT
+def print_error(text: str, timeout: float) -> None:
+    """Print a line to stderr, unless its reader pauses for longer than `timeout`."""
+    sink, deadline = _Sink(sys.stderr, lambda _: None), time.monotonic() + timeout
     sink.write(text.encode(errors="backslashreplace") + b"\n")
     sink.close(lambda: time.monotonic() < deadline)
 
