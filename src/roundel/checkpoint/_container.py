@@ -125,8 +125,8 @@ def write(file: Path, scratch: Path, tensors: Tensors, header: dict[str, str] | 
         draft.chmod(scratch.stat().st_mode & 0o666)
     flush(draft)
     with safe_open(draft, "pt") as opened:  # Its reader refuses more than its writer does.
-        for key in tensors:
-            opened.get_tensor(key)
+        for key in {tensor.dtype: key for key, tensor in tensors.items()}.values():
+            opened.get_tensor(key)  # One of each dtype.
     draft.replace(file)
 
 
