@@ -27,6 +27,7 @@ from roundel._kernels.packing import PaddedList
 
 _DTYPE = attrgetter("dtype")
 _MOST_CACHED = 1024
+_MOST_GUESSED_BYTES = 2**20  # Of an allgather's output, allocated before its size is known.
 _CONSTANTS = (int, float, str, Cast)  # A tensor or a user's compressor may change.
 
 
@@ -110,12 +111,14 @@ class RepeatedCall(PersistentOperation):
     def __init__(
         self, first: Request, tensor: Tensor, process_set: ProcessSet, in_place: bool
     ) -> None:
-        spec, shape = first.spec, first.outputs[0].shape
-        super().__init__(spec, [tensor], None, process_set)
+        super().__init__(spec := first.spec, [tensor], None, process_set)
         self._engine = engine = process_set._require(spec.kind)
         self._gathers = spec.kind == "allgather"
         if self._gathers:  # Expect equal rows. If they differ, the engine replaces the output.
-            spec = spec._replace(forms=((tuple(shape), *spec.forms[0][1:]),))
+            shape = tensor.shape[0] * engine.size, *tensor.shape[1:]
+            spec = spec._replace(forms=((shape, tensor.dtype, "cpu"),))
+        else:
+            shape = tuple(first.outputs[0].shape)
         self._direct = self._pattern.direct = direct_call(spec, engine.ranks)
         self._allocate: Callable[[Tensor], Tensor] | None = None
         if not in_place and spec.root == engine.ranks[engine.position]:
@@ -179,10 +182,9 @@ def remember(
     constant = all(isinstance(option, _CONSTANTS) for option in key[-1])
     if not (engine and constant and tensor.dtype in native.DTYPES) or tensor.is_complex():
         return
-    if first.spec.kind == "allgather":  # Only where the rows are known to have been equal.
-        equal = first.done and tensor.dim() and set(first.answer[0]) == {tensor.shape[0]}
-        if not (equal and engine.segment and tensor.is_cpu):
-            return
+    small = tensor.is_cpu and tensor.nbytes * engine.size <= _MOST_GUESSED_BYTES
+    if first.spec.kind == "allgather" and not (small and tensor.dim()):
+        return
     if len(engine.repeated) >= _MOST_CACHED:
         engine.repeated.clear()
     engine.repeated[key] = RepeatedCall(first, tensor, process_set, in_place)

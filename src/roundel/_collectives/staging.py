@@ -89,6 +89,12 @@ def check_writable(values: Sequence[Any], what: str) -> None:
             raise ValueError(f"{what} cannot write to a read-only array. Copy it first.")
 
 
+def prepare_to_write(values: Sequence[Any], what: str, *, only_reads: bool = False) -> None:
+    """A rank that `only_reads` bumps the versions too, so that autograd acts alike on all ranks."""
+    check_writable(() if only_reads else values, what)
+    bump_versions([value for value in values if isinstance(value, Tensor)])
+
+
 def write_back(originals: Sequence[Any], results: Sequence[Tensor]) -> list[Any]:
     """Put each result in its original, unless it is there already. Returns the originals."""
     for original, result in zip(originals, results, strict=True):

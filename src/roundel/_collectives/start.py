@@ -86,16 +86,11 @@ def _unshared(tensors: list[Tensor]) -> list[Tensor]:
     return result
 
 
-def _will_write(values: Sequence[Any], what: str) -> None:
-    staging.check_writable(values, what)
-    staging.bump_versions([value for value in values if isinstance(value, Tensor)])
-
-
 def _given_outputs(what: str, outputs: Sequence[Any], count: int) -> list[Tensor]:
     if len(outputs) != count:
         raise ValueError(f"{what}: there are {count} tensors, but {len(outputs)} outputs.")
     tensors = [staging.as_tensor(output, what) for output in outputs]
-    _will_write(outputs, what)
+    staging.prepare_to_write(outputs, what)
     return tensors
 
 
@@ -144,7 +139,7 @@ def allreduce(
     fields: dict[str, Any] = {"result": result, "under_join": under_join, "labels": labels}
     originals = [staging.as_tensor(value, "allreduce") for value in values]
     if in_place:
-        _will_write(values, "allreduce_")
+        staging.prepare_to_write(values, "allreduce_")
     tensors, wire, restore = _compressed(originals, compression)
     spec = reduction_spec("allreduce", tensors, op, prescale, postscale, wire=wire, **fields)
     inputs = [staging.packed(tensor, for_arithmetic=True) for tensor in tensors]
@@ -197,16 +192,13 @@ def reducescatter(
     for output, whole in zip(given, originals, strict=False):
         shape = _shard_shape(what, whole, rows, engine)
         _check_shard(what, output, shape, result or whole.dtype, whole.device)
-    if overwrites := bool(given) and tensors is originals:
-        shards = [staging.packed(output, for_arithmetic=True) for output in given]
-        targets = list(map(Tensor.view, shards, shapes))
+    if given and tensors is originals:
+        targets = [staging.packed(output, for_arithmetic=True) for output in given]
     else:
         pairs = zip(inputs, shapes, strict=True)
         targets = [lasting(x.new_empty, shape, dtype=result) for x, shape in pairs]
 
     def finish() -> list[Any]:
-        if outputs and overwrites:
-            return staging.write_back(outputs, shards)
         dtypes = [result or tensor.dtype for tensor in tensors]
         results = restore([lasting(x.to, dtype) for x, dtype in zip(targets, dtypes, strict=True)])
         if outputs:
@@ -284,8 +276,7 @@ def broadcast(
     tensors = [staging.as_tensor(value, "broadcast") for value in values]
     sending = engine.ranks[engine.position] == root
     if in_place:
-        staging.check_writable(() if sending else values, "broadcast_")
-        staging.bump_versions([value for value in values if isinstance(value, Tensor)])
+        staging.prepare_to_write(values, "broadcast_", only_reads=sending)
         outputs = [staging.packed(tensor) for tensor in tensors]
     elif sending:
         outputs = [lasting(staging.packed(tensor).clone) for tensor in tensors]

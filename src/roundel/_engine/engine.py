@@ -315,21 +315,17 @@ class Engine:
                 self._hand_over()
 
     def _run_round(self) -> None:
-        """As the driver, run one round."""
-        with self._lock:
-            if self._quiet_since is not None and not self._fresh and not self.fault:
-                # All ranks have operations pending, and none in common. Only a new one can
-                # help, and a peer's is seen only in a round, so look ever less often.
-                quiet = time.monotonic() - self._quiet_since
-                self._changed.wait(min(quiet / 8, _LONGEST_PAUSE))
-            if self.fault:
-                return self._fail_all(self.fault)
-            fresh, segment = self._fresh, self.segment
-            direct = segment and 0 < len(fresh) <= _MOST_DIRECT and fresh[0].direct
-            if direct and not self._tracer.active():
-                fresh = [fresh.pop(0)]
-            else:
-                self._fresh, direct = [], None
+        """As the driver, run one round: for the oldest new operation if it is direct, else all."""
+        fresh, segment = self._fresh, self.segment  # Other threads only append to `_fresh`.
+        direct = fresh[0].direct if 0 < len(fresh) <= _MOST_DIRECT else None
+        if segment and direct and not self._tracer.active():
+            fresh = [fresh.pop(0)]
+        else:
+            with self._lock:
+                self._pause_if_quiet()
+                if self.fault:
+                    return self._fail_all(self.fault)
+                fresh, self._fresh, direct = self._fresh, [], None
         try:
             if segment and direct:
                 (request,) = fresh
@@ -345,6 +341,13 @@ class Engine:
             self._break(error)
             if not isinstance(error, Exception):
                 raise
+
+    def _pause_if_quiet(self) -> None:
+        """With the lock held. If all ranks have operations pending and none in common, only a new
+        one can help. A peer's is seen only in a round, so the driver looks ever less often.
+        """
+        if self._quiet_since is not None and not self._fresh and not self.fault:
+            self._changed.wait(min((time.monotonic() - self._quiet_since) / 8, _LONGEST_PAUSE))
 
     def _run(self, decisions: int, settled: list[Request]) -> None:
         self._quiet_since = None if decisions else self._quiet_since or time.monotonic()

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import accumulate
 
 import torch
@@ -38,11 +37,13 @@ class TensorList:
         self._ends = list(accumulate([t.nbytes if raw else t.numel() for t in tensors]))
         self.dtype = torch.uint8 if raw else tensors[0].dtype
         self.length = self._ends[-1]
+        self._spans = b""
 
-    @cached_property
+    @property
     def spans(self) -> bytes:
-        """The tensors as the native core reads it."""
-        return native.spans(self._tensors, self._ends)
+        """The tensors as the native core reads them."""
+        self._spans = self._spans or native.spans(self._tensors, self._ends)
+        return self._spans
 
     def beside(self, start: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Pair each piece of the tensors from `start` on with the same stretch of `flat`."""
