@@ -9,7 +9,6 @@ from torch import nn
 
 import roundel
 from roundel._log import log
-from roundel._training import reducer
 from tests.support.training import check_gradients_that_change_their_layout
 
 pytestmark = pytest.mark.gpu
@@ -31,7 +30,6 @@ def sgd(model):
 
 
 def wrapped(model, **options):
-    reducer.REDUCE_ALONE = True
     return roundel.DistributedOptimizer(sgd(model), model, bucket_bytes=512, **options)
 
 
@@ -71,7 +69,6 @@ def test_training_on_a_side_stream_equals_one_process(anywhere, dtype, options, 
 
 def test_gradients_may_change_their_layout(anywhere):
     def work():
-        reducer.REDUCE_ALONE = True
         check_gradients_that_change_their_layout(roundel.device())
 
     anywhere.run(work)
@@ -117,6 +114,6 @@ def test_an_overflow_on_one_rank_makes_all_skip_the_step(anywhere):
             scaler.update()
             moved.append(not torch.equal(before, model[0].weight))
         assert moved == [True, False, True] and scaler.get_scale() == 8
-        assert not optimizer._reducer.ledger.watch.alarmed(wait=True)
+        assert not optimizer._tracker.finite.alarmed(wait=True)
 
     anywhere.run(work)

@@ -38,11 +38,13 @@ def snapshot(model, optimizer):
     return {
         "weights": {name: p.detach().clone() for name, p in model.named_parameters()},
         "grads": {n: p.grad is not None and p.grad.to_dense() for n, p in model.named_parameters()},
-        "state": {i: {k: _dense(v) for k, v in entries.items()} for i, entries in state.items()},
+        "state": _dense(state),
     }
 
 
 def _dense(value):
+    if isinstance(value, dict):
+        return {key: _dense(item) for key, item in value.items()}
     return value.to_dense() if isinstance(value, torch.Tensor) else value
 
 

@@ -110,7 +110,7 @@ def test_optimizers_that_differ_or_cannot_be_pickled(ranks):
         with pytest.raises(roundel.MismatchError, match="shape of parameter 0 in group 0"):
             roundel.broadcast_optimizer_state(optimizer)
         optimizer = torch.optim.SGD([{"params": Net().parameters(), "x": (n for n in ())}])
-        with pytest.raises(roundel.RoundelError, match="Rank 0 cannot pickle its optimizer opt"):
+        with pytest.raises(roundel.RoundelError, match="Rank 0 cannot pickle its optimizer state"):
             roundel.broadcast_optimizer_state(optimizer)
 
     ranks(2).run(work)
@@ -227,13 +227,14 @@ def test_an_optimizer_on_a_process_set(ranks):
 def test_adasum_combines_the_changes_of_the_weights(ranks):
     def work():
         apart, alike = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
-        optimizer = Rank().wrap(torch.optim.SGD([apart, alike], 0.25), op=roundel.Adasum)
+        optimizer = Rank().wrap(
+            torch.optim.SGD([apart, alike], 0.25), op=roundel.Adasum, check_every=1
+        )
         for _ in range(2):
             optimizer.zero_grad()
             (apart[roundel.rank()] + alike.sum()).backward()
             optimizer.step()
         alike.data += roundel.rank()
-        optimizer._reducer.options.check_every = 1
         with pytest.raises(roundel.MismatchError, match="parameter 1"):
             optimizer.step()
         return apart.tolist(), (alike - roundel.rank()).tolist()

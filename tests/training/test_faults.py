@@ -80,17 +80,6 @@ def test_a_plateau_scheduler_fed_local_losses(ranks, layout):
         assert "ranks 0, 2: 0.01\n  rank 1:     0.0025" in message
 
 
-def test_checks_come_every_100_steps(ranks):
-    def work():
-        who, model, optimizer = start(bucket_bytes=10**6)
-        train(who, model, optimizer, 2)
-        model.spare.weight.data += roundel.rank()
-        train(who, model, optimizer, 98)
-        return failure(train, who, model, optimizer, 1)
-
-    assert all('step 100: Replicas differ in the parameter "spare' in m for m in ranks(2).run(work))
-
-
 @everywhere
 @pytest.mark.parametrize("skipped", [0, 2])
 def test_a_step_skipped_on_one_rank_is_never_averaged(ranks, layout, skipped):

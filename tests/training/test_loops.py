@@ -57,7 +57,7 @@ def test_buckets_are_reduced_while_backward_runs(ranks, layout, overlap):
         roundel.DistributedOptimizer(optimizer, model, bucket_bytes=1, overlap=overlap)
         grads = []
         model.head.bias.register_hook(lambda g: torch.full_like(g, roundel.rank()))
-        flights = lambda: optimizer._reducer._reduction.exchanges[0]._flights  # noqa: E731
+        flights = lambda: optimizer._tracker.queues[0].sent  # noqa: E731
 
         def wait_for_the_head(_):
             flight = next(f for bucket, f in flights().items() if bucket.labels == ("head.bias",))
@@ -344,18 +344,12 @@ def test_forward_passes_and_discarded_optimizers_do_not_communicate(ranks):
     assert ranks(2).run(work) == [[], []]
 
 
-def test_a_job_of_one_has_no_hooks_unless_they_are_forced(alone, monkeypatch):
-    def operations():
-        model, who = Net(), Rank()
-        optimizer = who.wrap(torch.optim.SGD(model.parameters(), 0.1), model)
-        with submitted() as names:
-            train(who, model, optimizer, 1)
-        return len(names), bool(model.head.weight._post_accumulate_grad_hooks)
-
-    assert operations() == (0, False)
-    monkeypatch.setattr("roundel._training.reducer.REDUCE_ALONE", True)
-    count, hooked = operations()
-    assert count > 1 and hooked
+def test_a_job_of_one_has_no_hooks(alone):
+    model, who = Net(), Rank()
+    optimizer = who.wrap(torch.optim.SGD(model.parameters(), 0.1), model)
+    with submitted() as names:
+        train(who, model, optimizer, 1)
+    assert not names and not model.head.weight._post_accumulate_grad_hooks
 
 
 @pytest.mark.parametrize(
@@ -365,6 +359,8 @@ def test_a_job_of_one_has_no_hooks_unless_they_are_forced(alone, monkeypatch):
         ({"backward_passes_per_step": 0}, ValueError, "at least 1"),
         ({"bucket_bytes": 2.5}, ValueError, "whole number"),
         ({"check_every": -1}, ValueError, "check_every"),
+        ({"buffers": "sum"}, ValueError, '"broadcast" or "average"'),
+        ({"buffers": "average"}, ValueError, "pass the model"),
         ({"compression": "fp16"}, TypeError, "Compression.none"),
         ({"process_set": [0]}, TypeError, "ProcessSet"),
         ({"model": Net().named_parameters()}, TypeError, "the model itself"),

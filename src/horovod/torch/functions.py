@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 import roundel
 from roundel import ProcessSet, global_process_set
+from roundel._adapter import copy_state
 
 __all__ = [
     "allgather_object",
@@ -55,7 +56,8 @@ def broadcast_optimizer_state(
     No step is taken. If there is no state yet, trainable parameters get a zero gradient, which
     scripts rely on: a sparse one for the sparse embeddings of `model`.
     """
-    roundel.broadcast_optimizer_state(optimizer, root_rank, process_set=process_set)
+    named = [] if model is None else list(model.named_parameters())
+    copy_state(optimizer, root_rank, process_set, named)
     if any(optimizer.state.values()):
         return
     tables = (nn.Embedding, nn.EmbeddingBag)

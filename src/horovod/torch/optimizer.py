@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from roundel import Average, Compression, ProcessSet, ReduceOp, global_process_set
+from roundel import Adasum, Average, Compression, ProcessSet, ReduceOp, global_process_set
 from roundel._adapter import (
     Compressor,
     Distributed,
@@ -29,25 +29,24 @@ class _DistributedOptimizer(Distributed):
 
     @property
     def _parameter_names(self) -> dict[Tensor, str]:
-        self._reducer.refresh()
-        return {p: self._reducer.names[id(p)] for p in self._reducer.parameters}
+        return self._names()
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._reducer.options.backward_passes_per_step
+        return self._options.backward_passes_per_step
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
         passes = whole_number("backward_passes_per_step", passes, 1)
-        self._reducer.options.backward_passes_per_step = passes
+        self._options.backward_passes_per_step = passes
 
     @property
     def op(self) -> Op:
-        return ReduceOp[str(self._reducer.options.op).capitalize()]
+        return ReduceOp[str(self._options.op).capitalize()]
 
     @property
     def process_set(self) -> ProcessSet:
-        return self._reducer.options.process_set
+        return self._options.process_set
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Reduce at every `passes`-th backward pass from now on."""
@@ -56,12 +55,12 @@ class _DistributedOptimizer(Distributed):
     def synchronize(self) -> None:
         """Reduce the gradients that `backward()` has not. Every rank must call this."""
         super().synchronize()
-        self._synchronized = self._reducer.options.op != "adasum"
+        self._synchronized = self.op != Adasum
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """Surrounds a `step()` that follows `synchronize()`."""
-        if self._reducer.options.op == "adasum":
+        if self.op == Adasum:
             raise AssertionError(
                 "skip_synchronize() has no meaning with Adasum, which communicates in step()."
             )

@@ -26,8 +26,8 @@ from roundel._job.lifecycle import leave
 from roundel._log import log
 from roundel._rendezvous import bootstrap, launchers
 from roundel._training.checks.replicas import ReplicaCheck, find_difference, sample_stride
-from roundel._training.copying import check_optimizer
 from roundel._training.optimizer import Distributed, wrap
+from roundel._training.optimizer_state import check_optimizer, copy_state
 from roundel._training.options import Options, whole_number
 from roundel.elastic import _torch_state as state_handlers
 from roundel.elastic._loop import looped as elastic_loop
@@ -47,7 +47,7 @@ __all__ = [  # noqa: RUF022
     # Gradients of collectives.
     "with_gradient", "operation_key",
     # Training.
-    "Options", "whole_number", "check_optimizer", "Distributed", "wrap",
+    "Options", "whole_number", "check_optimizer", "Distributed", "wrap", "copy_state",
     "ReplicaCheck", "find_difference", "sample_stride", "elastic_loop", "state_handlers",
     # The rows of a `PlacementReport`.
     "ModulePlacement", "Copy",

@@ -19,7 +19,7 @@ from roundel._kernels.flags import Flags
 from roundel._kernels.packers import fused_packer
 from roundel._kernels.packing import PaddedList
 from roundel._kernels.reduction import Reduction
-from roundel._training import DistributedOptimizer, reducer
+from roundel._training import DistributedOptimizer
 
 # In a row, so that the host can run ahead of the GPU as it does in training; but few, so that a
 # host whose speed drifts is much the same for all contenders of a turn.
@@ -122,7 +122,6 @@ def _time_packing(turns: int) -> dict[str, float]:
 
 def measure_alone(batch: int, turns: int) -> dict[str, Any]:
     """With one rank, Roundel is made to hook, pack and unpack as it would with more."""
-    reducer.REDUCE_ALONE = True
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     steps = _time_steps(["plain", "DDP", "Roundel"], batch, 25 * turns)
     # Turn by turn, since a host's speed drifts by more than either adds.

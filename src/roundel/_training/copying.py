@@ -1,4 +1,4 @@
-"""Copies one rank's weights and optimizer state to the others."""
+"""Copies one rank's weights, or any value with tensors in it, to the others."""
 
 import io
 import pickle
@@ -14,16 +14,11 @@ from torch.optim import Optimizer
 from roundel._collectives import start
 from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._errors import MismatchError, RoundelError, by_rank
+from roundel._errors import MismatchError, RoundelError
+from roundel._training import registry
+from roundel._training.checks.replicas import checksums
 from roundel._training.locality import localities_by_address, locality_of, replicas_of
-from roundel._training.reducer import reducers_in_job
-
-Named = list[tuple[str, Tensor]]
-
-
-def check_optimizer(what: str, optimizer: Any) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"{what} takes a torch.optim.Optimizer, not {optimizer!r:.80}.")
+from roundel._training.parameters import Named, name_parameters
 
 
 def _named(source: Any) -> Named:
@@ -43,18 +38,18 @@ def _named(source: Any) -> Named:
     )
 
 
-def weights_of(optimizer: Optimizer, model: nn.Module | None) -> Named:
+def weights_of(optimizer: Optimizer, known: Named, model: nn.Module | None) -> Named:
     """The model's parameters and buffers, and any other parameters of the optimizer."""
     named = [] if model is None else _named(model)
-    known = {id(tensor) for _, tensor in named}
-    for number, group in enumerate(optimizer.param_groups):
-        for place, parameter in enumerate(group["params"]):
-            if id(parameter) not in known:
-                named.append((f"group {number}, parameter {place}", parameter))
-    return named
+    names = name_parameters(optimizer, known)
+    others = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+    for _, tensor in named:
+        others.pop(id(tensor), None)
+    return [*named, *((names[key], p) for key, p in others.items())]
 
 
-def _root_of(replicas: ProcessSet, root: int) -> int:
+def root_of(replicas: ProcessSet, root: int = 0) -> int:
+    """`root`, or else the first of `replicas`."""
     ranks = replicas.ranks or [root]
     return root if root in ranks else ranks[0]
 
@@ -73,12 +68,27 @@ def _broadcast(
     ).wait()
 
 
+def _broadcast_by_name(named: Named, root: int, replicas: ProcessSet) -> None:
+    names = tuple(name for name, _ in named)
+    try:
+        _broadcast([tensor.data for _, tensor in named], root, "parameters", replicas, names)
+    except MismatchError:
+        orders = gather_objects(names, "parameters", replicas, skip_joined=True).values()
+        if len(set(orders)) == 1 or len({tuple(sorted(order)) for order in orders}) > 1:
+            raise
+        _broadcast_by_name(sorted(named, key=lambda pair: pair[0]), root, replicas)
+
+
 def copy_tensors(
     named: Named, root: int, process_set: ProcessSet, *, aliases: bool = False
-) -> None:
-    """Broadcast each tensor among its replicas, from `root` or else from the first of them."""
-    marked = localities_by_address()
-    shares: dict[ProcessSet, Named] = {process_set: []}
+) -> set[str]:
+    """Broadcast each tensor among its replicas, from `root` or else from the first of them.
+
+    Returns the names of the dense tensors that have changed. Autograd hears of those alone, so a
+    copy that changes nothing may come between a forward and a backward pass.
+    """
+    marked, changed = localities_by_address(), set()
+    shares: dict[ProcessSet, list[tuple[str, Tensor]]] = {process_set: []}
     for name, tensor in named:
         if is_lazy(tensor):
             raise ValueError(
@@ -90,16 +100,22 @@ def copy_tensors(
             locality = marked.get(tensor.data_ptr())
         if replicas := replicas_of(locality, process_set):
             shares.setdefault(replicas, []).append((name, tensor))
-    for replicas, share in shares.items():
-        dense = [(name, tensor) for name, tensor in share if tensor.layout == torch.strided]
-        names, tensors = [name for name, _ in dense], [tensor for _, tensor in dense]
-        source = _root_of(replicas, root)
-        _broadcast(tensors, source, "parameters", replicas, names)
-        if sparse := [(name, tensor) for name, tensor in share if tensor.layout != torch.strided]:
+    for replicas, pairs in shares.items():
+        dense = [(name, tensor) for name, tensor in pairs if tensor.layout == torch.strided]
+        source, before = root_of(replicas, root), checksums(tensor for _, tensor in dense)
+        _broadcast_by_name(dense, source, replicas)
+        after = checksums(tensor for _, tensor in dense)
+        for (name, tensor), old, new in zip(dense, before, after, strict=True):
+            if old != new:
+                changed.add(name)
+                torch.autograd.graph.increment_version(tensor)
+        sparse = [(name, tensor) for name, tensor in pairs if tensor.layout != torch.strided]
+        if sparse := sorted(sparse, key=lambda pair: pair[0]):
             own = [tensor.detach().cpu() for _, tensor in sparse]
-            values = _share(own, source, "parameters", replicas)
+            values = share(own, source, "parameters", replicas)
             for pair, value in zip(sparse, values, strict=True) if values is not own else ():
                 _assign_sparse(*pair, value, aliases)
+    return changed
 
 
 @torch.no_grad()
@@ -136,7 +152,7 @@ def broadcast_parameters(
     engine = process_set._require("broadcast_parameters")
     root = start.check_root("broadcast_parameters", root_rank, engine)
     copy_tensors(named, root, process_set, aliases=isinstance(parameters, Mapping))
-    reducers_in_job()  # If the job is a new one, they must be ready for the next backward pass.
+    registry.members()  # If the job is a new one, they must be ready for the next backward pass.
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -159,7 +175,8 @@ class _Unpacker(pickle.Unpickler):
         return self.tensors[index]
 
 
-def _share(value: Any, root: int, name: str, replicas: ProcessSet) -> Any:
+@torch.inference_mode(False)
+def share(value: Any, root: int, name: str, replicas: ProcessSet) -> Any:
     """The root's `value`, whose CUDA tensors arrive on this rank's current device."""
     engine = replicas._require(name)
     sending = engine.ranks[engine.position] == root
@@ -187,88 +204,3 @@ def _share(value: Any, root: int, name: str, replicas: ProcessSet) -> Any:
     unpacker = _Unpacker(io.BytesIO(outline[0]))
     unpacker.tensors = tensors
     return unpacker.load()
-
-
-def _beside(parameter: Tensor, state: Any) -> Any:
-    """A parameter's state, with what is on a GPU moved to the parameter's own."""
-    if not parameter.is_cuda or not isinstance(state, dict):
-        return state
-    return {
-        key: value.to(parameter.device) if isinstance(value, Tensor) and value.is_cuda else value
-        for key, value in state.items()
-    }
-
-
-def broadcast_optimizer_state(
-    optimizer: Optimizer, root_rank: int = 0, *, process_set: ProcessSet | None = None
-) -> None:
-    """Give every rank the root's optimizer state and options. No step is taken.
-
-    All ranks of `process_set` must call this; by default it is the one that the optimizer was
-    wrapped with. They need not have any state yet. That of shards and of rank-local parameters
-    is left alone, as are `local_options`.
-
-    Raises:
-        MismatchError: On every rank, if their parameter groups differ in size or shapes.
-    """
-    what = "broadcast_optimizer_state"
-    check_optimizer(what, optimizer)
-    reducers_in_job()
-    reducer, masters = getattr(optimizer, "_reducer", None), getattr(optimizer, "_masters", None)
-    process_set = process_set or (reducer.options.process_set if reducer else global_process_set)
-    root = start.check_root(what, root_rank, process_set._require(what))
-    _check_groups(optimizer, process_set)
-
-    shares: dict[ProcessSet, list[Tensor]] = {process_set: []}
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if replicas := replicas_of(locality_of(parameter), process_set):
-                shares.setdefault(replicas, []).append(parameter)
-    copies = masters.copies if masters else {}
-    for replicas, parameters in shares.items():
-        own = [(optimizer.state.get(p), copies.get(p)) for p in parameters]
-        theirs = _share(own, _root_of(replicas, root), "optimizer state", replicas)
-        for parameter, values in zip(parameters, theirs, strict=True) if theirs is not own else ():
-            for table, value in zip((optimizer.state, copies), values, strict=True):
-                table.pop(parameter, None)
-                if value is not None:
-                    table[parameter] = _beside(parameter, value)
-
-    kept = ("params", *(reducer.options.local_options if reducer else ()))
-    reducers = [reducer, *reducer.partners] if reducer else []
-    options, common, counts = _share(
-        (
-            [{k: v for k, v in group.items() if k not in kept} for group in optimizer.param_groups],
-            {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)},
-            [(r.number, r.ledger.steps, r.ledger.reductions) for r in reducers],
-        ),
-        root,
-        "optimizer options",
-        process_set,
-    )
-    for group, values in zip(optimizer.param_groups, options, strict=True):
-        for key in group.keys() - values.keys() - set(kept):
-            del group[key]
-        group.update(values)
-    optimizer.state.update(common)
-    for each, (number, *count) in zip(reducers, counts, strict=False):
-        if each.options.process_set is process_set:
-            each.renumber(number)
-            each.realign(*count)
-
-
-def _check_groups(optimizer: Optimizer, process_set: ProcessSet) -> None:
-    own = {"number of parameter groups": str(len(optimizer.param_groups))}
-    for number, group in enumerate(optimizer.param_groups):
-        own[f"size of parameter group {number}"] = str(len(group["params"]))
-        for place, parameter in enumerate(group["params"]):
-            shape = "rank-local" if locality_of(parameter) else str(tuple(parameter.shape))
-            own[f"shape of parameter {place} in group {number}"] = shape
-    everyone = gather_objects(own, "optimizer groups", process_set)
-    for key in everyone[min(everyone)]:
-        values = {rank: table.get(key) for rank, table in everyone.items()}
-        if len(set(values.values())) > 1:
-            raise MismatchError(
-                f"broadcast_optimizer_state: the {key} differs across ranks.\n{by_rank(values)}\n"
-                "Build the same optimizer on every rank."
-            )

@@ -19,13 +19,12 @@ _queue = torch.autograd.Variable._execution_engine.queue_callback
 class _Ending:
     """Lives as long as the backward pass that it waits for, since only autograd refers to it."""
 
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
+    callback: Callable[[], None]
 
     def __call__(self) -> None:
         node = torch._C._current_autograd_node()
         if node is None:
-            return self._callback()
+            return self.callback()
 
         def resume(*_: Any) -> None:  # The pass was nested in `node`, as checkpointing does it.
             handle.remove()
@@ -39,11 +38,13 @@ def after_backward(callback: Callable[[], None]) -> Callable[[], object | None]:
 
     It does not run if that pass raises. The function returned gives None once the pass is over.
     """
-    _queue(ending := _Ending(callback))
+    ending = _Ending()
+    ending.callback = callback
+    _queue(ending)
     return weakref.ref(ending)
 
 
-def before_backward_returns(callback: Callable[[], None]) -> None:
+def before_backward_returns(callback: Callable[[], Any]) -> None:
     """If this thread is inside a backward pass, nested or not, run `callback` when that ends."""
     if graph_task() != -1:
         _queue(callback)
@@ -62,7 +63,7 @@ def called_by_ddp() -> bool:
     )
 
 
-class Finale:
+class LastCallback:
     """Collects what the callbacks of one backward pass leave to do, for one last callback."""
 
     _current = threading.local()
@@ -77,11 +78,11 @@ class Finale:
 
     @classmethod
     def add(cls, item: Any, finish: Callable[[list[Any]], None]) -> None:
-        finale = getattr(cls._current, "finale", lambda: None)()
-        if finale is None or finale._task != graph_task():
-            _queue(finale := cls(finish))
-            cls._current.finale = weakref.ref(finale)
-        finale._items.append(item)
+        last = getattr(cls._current, "last", lambda: None)()
+        if last is None or last._task != graph_task():
+            _queue(last := cls(finish))
+            cls._current.last = weakref.ref(last)
+        last._items.append(item)
 
 
 def add_hook(
@@ -95,10 +96,34 @@ def add_hook(
         parameter.requires_grad_(trainable)
 
 
-def renew_hooks(parameter: Tensor) -> None:
-    """`torch.utils.swap_tensors`, which `to()` may use, leaves hooks listed but cut off."""
-    if graph_task() == -1:  # A hook must not be replaced while it runs.
-        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+def hook_first(
+    parameter: Tensor, hook: Callable[[Tensor], None], existing: RemovableHandle | None
+) -> RemovableHandle:
+    """See that `hook` runs once a gradient has been accumulated, before any hook of the user's."""
+    if existing:
+        # `torch.utils.swap_tensors`, which `to()` may use, leaves hooks listed but cut off.
+        if graph_task() == -1:  # A hook must not be replaced while it runs.
+            parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+        return existing
+    handle = add_hook(parameter, Tensor.register_post_accumulate_grad_hook, hook)
+    hooks: Any = parameter._post_accumulate_grad_hooks
+    for key in list(hooks)[:-1]:  # Autograd follows the order of insertion, not `move_to_end`.
+        hooks[key] = hooks.pop(key)
+    return handle
+
+
+def is_in_a_graph(parameter: Tensor) -> bool:
+    """Whether a forward pass has used this parameter, and its graph is still alive."""
+    return parameter._use_count() > 1  # type: ignore[attr-defined]
+
+
+def gradient_is_returned(parameter: Tensor) -> bool:
+    """During a backward pass: whether it is `torch.autograd.grad`, with respect to this leaf."""
+    try:
+        torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
+    except RuntimeError:  # PyTorch refuses the question in just this case.
+        return True
+    return False
 
 
 def has_other_hooks(parameter: Tensor) -> bool:

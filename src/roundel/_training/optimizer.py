@@ -3,86 +3,117 @@
 import contextlib
 import functools
 import numbers
-import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from roundel._collectives import start
 from roundel._collectives.compression import Compression, Compressor
+from roundel._collectives.objects import gather_objects
 from roundel._collectives.ops import Average, Op
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._collectives.verbs.forms import eager
 from roundel._job import lifecycle
+from roundel._log import log
 from roundel._rendezvous import membership
-from roundel._training import copying
-from roundel._training.adasum import combining_changes
-from roundel._training.master import Masters
+from roundel._training import copying, internals, registry
+from roundel._training.buffers import equalize
+from roundel._training.gradients.tracker import Tracker, synchronize
+from roundel._training.optimizer_state import check_optimizer
 from roundel._training.options import Options
-from roundel._training.reducer import Reducer, synchronize
+from roundel._training.parameters import Named, Parameters
+from roundel._training.updates import UpdatePolicy, policy_for
 
-_OWN_ATTRIBUTES = ("_reducer", "_masters", "_model", "_patched_step")
+_OWN_ATTRIBUTES = ("_tracker", "_policy", "_patched_step")
 
 
 def _plain(cls: type[Optimizer]) -> Optimizer:
-    return cls.__new__(cls)
+    """Starts the copy of a wrapped optimizer. Users' pickles name this function."""
+    optimizer = cls.__new__(cls)
+    optimizer._optimizer_step_pre_hooks = OrderedDict({-1: _warn_of_a_copy})
+    return optimizer
+
+
+def _warn_of_a_copy(optimizer: Optimizer, *_: Any) -> None:
+    job = lifecycle._job
+    if not job or job.size == 1 or _warn_of_a_copy in job.attachments:
+        return
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    if isinstance(optimizer, Distributed) or all(map(registry.current().has_owner, parameters)):
+        return
+    job.attachments[_warn_of_a_copy] = True
+    log.warning(
+        "A pickled or deep copy of a distributed optimizer is a plain one, and this copy steps on "
+        "rank %d's own gradients. To train together, pass it to DistributedOptimizer() again. "
+        "This is logged only once.",
+        job.rank,
+    )
 
 
 class Distributed(Optimizer):
     """What a wrapped optimizer gains. It stands before the optimizer's own class."""
 
     _plain_class: type[Optimizer]
-    _reducer: Reducer
-    _masters: Masters | None
-    _model: "weakref.ref[nn.Module] | None"
+    _tracker: Tracker
+    _policy: UpdatePolicy
     _patched_step: Callable[..., Any] | None  # What a scheduler had put in the place of step().
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Build a plain optimizer, and pass it to DistributedOptimizer().")
 
-    def _reducers(self) -> list[Reducer]:
-        """Its own, and those of later optimizers that share parameters with it."""
-        self._reducer.catch_up()
-        for partner in self._reducer.partners:
-            partner.catch_up()
-        return [self._reducer, *self._reducer.partners]
+    @property
+    def _options(self) -> Options:
+        """For adapters, as `_names` is."""
+        return self._tracker.options
 
+    def _names(self) -> dict[Tensor, str]:
+        self._tracker.refresh()
+        return {p: self._tracker.parameters.names[id(p)] for p in self._tracker.parameters.listed}
+
+    def _trackers(self) -> list[Tracker]:
+        """Its own, and those of later optimizers that own some of its parameters."""
+        self._tracker.catch_up()
+        return [self._tracker, *self._tracker.partners]
+
+    @eager
     def synchronize(self) -> None:
         """Reduce the gradients that `backward()` has not. Every rank must call this.
 
-        It is needed only before clipping after fewer than `backward_passes_per_step` passes, or
-        where some rank's backward pass may not reach this optimizer's parameters.
+        Call it before clipping after fewer than `backward_passes_per_step` passes, or where some
+        rank's backward pass may not reach this optimizer's parameters. Call it also after changing
+        the gradients differently on different ranks.
         """
-        lifecycle.current_job("synchronize()")
-        self._synchronize()
+        for tracker in self._reduce("synchronize()"):
+            tracker.reduce_edits()
 
-    def _synchronize(self) -> list[Reducer]:
-        own, *partners = reducers = self._reducers()
+    def _reduce(self, what: str) -> list[Tracker]:
+        lifecycle.current_job(what)
+        own, *_ = trackers = self._trackers()
         own.options.process_set.included()  # Raises if the set is not in use.
-        for partner in partners:
-            ours, theirs = own.options, partner.options
-            if ours.op != theirs.op or ours.process_set is not theirs.process_set:
-                raise ValueError(
-                    f"{own.name} shares parameters with {partner.name}, which was wrapped later "
-                    "with another op or process set. A gradient can be reduced in one way only."
-                )
-        synchronize(reducers)
-        return reducers
+        if own.conflict:
+            raise ValueError(
+                f"{own.name} shares parameters with {own.conflict}, which was wrapped later "
+                "with another op or process set. A gradient can be reduced in one way only."
+            )
+        synchronize(trackers)
+        return trackers
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in this block stay local; the next reduction includes them."""
-        reducers = self._reducers()
-        for reducer in reducers:
-            reducer.paused += 1
+        trackers = self._trackers()
+        for tracker in trackers:
+            tracker.paused += 1
         try:
             yield
         finally:
-            for reducer in reducers:
-                reducer.paused -= 1
+            for tracker in trackers:
+                tracker.paused -= 1
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Reduce what is left, and update the parameters. Every rank must call this.
@@ -94,18 +125,14 @@ class Distributed(Optimizer):
         """
         self._opt_called = True  # Tells schedulers that the calls come in the right order.
         closure = args[0] if args else kwargs.get("closure")
-        if not callable(closure):
-            self._before_update()
-        elif args:
+        if callable(closure) and args:
             args = (functools.partial(self._evaluate, closure), *args[1:])
-        else:
+        elif callable(closure):
             kwargs["closure"] = functools.partial(self._evaluate, closure)
-        if self._masters is None and self._reducer.options.op != "adasum":
-            result = self._update(*args, **kwargs)
-        else:
-            with self._around_update():
-                result = self._update(*args, **kwargs)
-        self._after_update()
+        self._before_update(callable(closure))
+        update = functools.partial(self._update, *args, **kwargs)
+        result = self._policy.update(self, self._tracker, update)
+        self._after_update(callable(closure))
         return result
 
     # Neither PyTorch's step hooks nor a scheduler should wrap it: the first surround the update
@@ -113,53 +140,47 @@ class Distributed(Optimizer):
     step.hooked = step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 
     def _update(self, *args: Any, **kwargs: Any) -> Any:
-        if self._patched_step:
-            return self._patched_step(*args, **kwargs)
-        return super().step(*args, **kwargs)
+        """The optimizer's own step."""
+        return (self._patched_step or super().step)(*args, **kwargs)
 
     @eager
-    def _before_update(self) -> None:
-        lifecycle.current_job("step()")
-        for reducer in self._synchronize():
-            reducer.check_suspects()
+    def _before_update(self, has_closure: bool) -> None:
+        if has_closure:
+            return self._tracker.catch_up()
+        for tracker in self._use_gradients():
+            tracker.check_replicas()
+
+    def _use_gradients(self) -> list[Tracker]:
+        for tracker in (trackers := self._reduce("step()")):
             if hasattr(self, "found_inf"):  # GradScaler leaves the skipping to a fused optimizer.
-                reducer.ledger.watch.discard()
+                tracker.finite.discard()
             else:
-                reducer.ledger.watch.apply()
+                tracker.finite.apply()
+        return trackers
 
     @eager
-    def _after_update(self) -> None:
-        for reducer in (self._reducer, *self._reducer.partners):
-            reducer.step_taken()
-
-    @contextlib.contextmanager
-    def _around_update(self) -> Iterator[None]:
-        self._reducer.refresh()
-        with contextlib.ExitStack() as stack:
-            if self._masters:
-                stack.callback(self._masters.swap_out)
-                self._masters.swap_in(self)
-            if self._reducer.active and self._reducer.options.op == "adasum":
-                stack.enter_context(combining_changes(self._reducer))
-            yield
+    def _after_update(self, has_closure: bool) -> None:
+        own = self._tracker
+        for tracker in (own, *own.partners):
+            if has_closure:  # An optimizer may run its closure on weights that it has nudged.
+                tracker.check_replicas()
+            tracker.step_taken()
+        if own.active and own.options.buffers and own.parameters.model is not None:
+            name = f"{own.name}, buffers"
+            equalize(own.parameters.model, own.options.buffers, name, own.options.process_set)
 
     @eager
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
-        if self._masters:
-            self._masters.swap_out()
-        loss = closure()
-        self._before_update()
-        if self._masters:
-            self._masters.swap_in(self)
-        reducer = self._reducer
-        return (
-            self._reduce_loss(loss) if reducer.active and reducer.options.op != "adasum" else loss
-        )
+        with self._policy.in_closure(self):
+            loss = closure()
+            for tracker in self._use_gradients():
+                tracker.merge_tables()
+        return self._reduce_loss(loss) if self._tracker.active and self._tracker.reduces else loss
 
     def _reduce_loss(self, loss: Any) -> Any:
         """A line search must see the same loss on every rank, as it sees the same gradients."""
-        reducer, options = self._reducer, self._reducer.options
-        value = torch.zeros((), dtype=torch.float64, device=reducer.parameters[0].device)
+        tracker, options = self._tracker, self._tracker.options
+        value = torch.zeros((), dtype=torch.float64, device=tracker.parameters.listed[0].device)
         if is_tensor := isinstance(loss, Tensor) and loss.numel() == 1 and not loss.is_complex():
             value += loss.detach().reshape(()).to(value.device)
         elif isinstance(loss, numbers.Real):
@@ -167,7 +188,7 @@ class Distributed(Optimizer):
         start.allreduce(
             [value],
             op=options.op,
-            name=f"{reducer.name}, loss",
+            name=f"{tracker.name}, loss",
             process_set=options.process_set,
             in_place=True,
             under_join=options.under_join,
@@ -180,30 +201,38 @@ class Distributed(Optimizer):
     @eager
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Clear the gradients, and start counting backward passes afresh."""
-        own = self._reducer
-        if own.outdated():
-            own.refresh()
-        for reducer in (own, *own.partners):
-            reducer.gradients_cleared(own.parameters)
+        own = self._tracker
+        own.refresh(closely=False)
+        for tracker in (own, *own.partners):
+            tracker.gradients_cleared(own.parameters.listed)
+        if own.parameters.added:
+            self._adopt(after_forward=any(map(internals.is_in_a_graph, own.parameters.added)))
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters, on every rank. They are not broadcast."""
+        """Add parameters, which get the first rank's values. Every rank must call this."""
+        self._tracker.refresh()
         super().add_param_group(param_group)
-        if self._masters:
-            self._masters.adopt(self)
-        self._reducer.refresh()
+        registry.members()
+        self._adopt(after_forward=False)
+
+    def _adopt(self, after_forward: bool) -> None:
+        """Take in new parameters. Once a forward pass has used them, it is too late to copy."""
+        self._policy.adopt(self)
+        tracker, parameters = self._tracker, self._tracker.parameters
+        named = [(parameters.names[id(p)], p) for p in parameters.added if not is_lazy(p)]
+        parameters.added = []
+        if tracker.active and tracker.options.strict and not membership.awaits_state():
+            process_set = tracker.options.process_set
+            if tracker.all_do("came after new parameters", able=not after_forward):
+                copying.copy_tensors(named, copying.root_of(process_set), process_set)
 
     def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        if self._masters:
-            self._masters.save(self, saved)
+        self._policy.save(self, saved := super().state_dict())
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if not self._masters:
-            return super().load_state_dict(state_dict)
-        with self._masters.loading(self, state_dict) as rest:
+        with self._policy.loading(self, state_dict) as rest:
             super().load_state_dict(rest)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -219,24 +248,31 @@ def _subclass(mixin: type, plain: type) -> type:
 
 
 def wrap(
-    optimizer: Any,
-    named: Sequence[tuple[str, Tensor]],
-    options: Options,
-    mixin: type = Distributed,
-    model: nn.Module | None = None,
+    optimizer: Any, names: nn.Module | Named, options: Options, mixin: type = Distributed
 ) -> None:
     """Turn `optimizer` itself into a distributed one. No rank waits for another."""
-    reducer = Reducer(optimizer, named, options)
+    policy = policy_for(options, getattr(optimizer, "_policy", None))
+    tracker = Tracker(Parameters(optimizer, names), options, policy.reduces_gradients)
     if not isinstance(optimizer, Distributed):
         optimizer._patched_step = vars(optimizer).pop("step", None)
-        optimizer._masters = None
     plain: type = getattr(optimizer, "_plain_class", type(optimizer))
     optimizer.__class__ = _subclass(mixin, plain)
-    optimizer._reducer = reducer
-    optimizer._model = None if model is None else weakref.ref(model)
-    if options.master_weights:
-        optimizer._masters = optimizer._masters or Masters()
-        optimizer._masters.adopt(optimizer)
+    optimizer._tracker, optimizer._policy = tracker, policy
+    policy.adopt(optimizer)
+
+
+def check_before_saving(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """Compare the replicas of what is about to be saved. Every rank of the job must call this."""
+    if not lifecycle.is_initialized():
+        return
+    saved = set(map(id, model.parameters()))
+    saved.update(id(p) for each in optimizers for g in each.param_groups for p in g["params"])
+    trackers = [t for t in registry.members() if t.active and not saved.isdisjoint(t.owned)]
+    keys = {(tuple(t.options.process_set.ranks), t.number): t for t in trackers}
+    everyone = gather_objects(set(keys), "optimizers before a save", global_process_set)
+    for key, tracker in sorted(keys.items()):
+        if all(key in everyone[rank] for rank in key[0]):  # Some may have let go of it.
+            tracker.check_now("before a save")
 
 
 def DistributedOptimizer(
@@ -252,6 +288,7 @@ def DistributedOptimizer(
     overlap: bool | None = None,
     check_every: int = 100,
     local_options: Sequence[str] = (),
+    buffers: str | None = None,
 ) -> Distributed:
     """Make `optimizer` train on the gradients of all ranks, and return it.
 
@@ -267,13 +304,16 @@ def DistributedOptimizer(
         bucket_bytes: How much travels together; by default 4 MiB on CPUs and 64 MiB on GPUs.
         overlap: Whether buckets leave during backward. By default they do unless that is slower:
             over shared memory, with no core to spare.
-        check_every: Steps between comparisons of the ranks' weights and options; 0 for none.
+        check_every: Steps between full comparisons of the ranks' weights and options. Samples are
+            compared more often. With 0, nothing is.
         local_options: Keys of the parameter groups that are neither compared nor broadcast.
+        buffers: After each step, give every rank the first rank's buffers of `model`
+            ("broadcast"), or the ranks' mean of the floating-point ones ("average").
 
     Raises:
         MismatchError: On every rank, if their models differ in names, shapes or dtypes.
     """
-    copying.check_optimizer("DistributedOptimizer", optimizer)
+    check_optimizer("DistributedOptimizer", optimizer)
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(
             f"DistributedOptimizer takes the model itself, not {model!r:.80}. (It is "
@@ -289,14 +329,15 @@ def DistributedOptimizer(
         overlap=overlap,
         check_every=check_every,
         local_options=local_options,
+        buffers=buffers,
     )
+    if buffers and model is None:
+        raise ValueError("DistributedOptimizer: to keep buffers equal, pass the model as well.")
     # A worker that enters a running job gets here alone, and is given the state by its sync().
     lifecycle.current_job("DistributedOptimizer()")
     if process_set.included() and not membership.awaits_state():
-        assert process_set.ranks is not None
-        copying.copy_tensors(
-            copying.weights_of(optimizer, model), process_set.ranks[0], process_set
-        )
-    named = [] if model is None else list(model.named_parameters())
-    wrap(optimizer, named, options, model=model)
+        known = [] if model is None else list(model.named_parameters())
+        weights = copying.weights_of(optimizer, known, model)
+        copying.copy_tensors(weights, copying.root_of(process_set), process_set)
+    wrap(optimizer, () if model is None else model, options)
     return optimizer  # type: ignore[return-value]

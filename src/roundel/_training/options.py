@@ -34,6 +34,7 @@ class Options:
     overlap: bool | None = None
     check_every: int = 100
     local_options: Sequence[str] = ()
+    buffers: str | None = None
 
     predivide: float = 1.0
     sparse_as_dense: bool = False
@@ -52,6 +53,8 @@ class Options:
             whole_number("bucket_bytes", self.bucket_bytes, 1)
         if not isinstance(self.process_set, ProcessSet):
             raise TypeError(f"process_set must be a ProcessSet, not {self.process_set!r:.80}.")
+        if self.buffers not in (None, "broadcast", "average"):
+            raise ValueError(f'buffers must be "broadcast" or "average", not {self.buffers!r:.80}.')
         names = self.local_options
         self.local_options = (names,) if isinstance(names, str) else tuple(names)
         if not 0 < self.predivide < math.inf:

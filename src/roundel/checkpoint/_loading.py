@@ -11,7 +11,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from roundel._log import log
-from roundel._training import master
+from roundel._training import updates
+from roundel._training.optimizer_state import with_inner
 from roundel.checkpoint import _format, _names, _optimizers, _tree
 from roundel.checkpoint._container import CheckpointError
 from roundel.checkpoint._format import Json, Reader
@@ -240,9 +241,10 @@ class _Plan:
         outline = _optimizers.Outline(*entries.pop(OUTLINE))
         states = {named[name]: state for name, state in entries.items() if name in named}
         self._values |= {p: state[VALUE] for p, state in states.items() if VALUE in state}
-        if not any(getattr(x, "_masters", None) for x in _optimizers.with_inner(optimizer)):
+        policies = [getattr(x, "_policy", None) for x in with_inner(optimizer)]
+        if not any(isinstance(policy, updates.MasterWeights) for policy in policies):
             items = [x for state in states.values() for x in state.values() if isinstance(x, dict)]
-            dropped = [item.pop(master.KEY) for item in items if master.KEY in item]
+            dropped = [item.pop(updates.KEY) for item in items if updates.KEY in item]
             if dropped and self._session.rank == 0:
                 log.warning(
                     "The checkpoint %s has master weights, and the optimizer keeps none. To "

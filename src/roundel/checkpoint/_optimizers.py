@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from roundel._training.optimizer_state import with_inner
 from roundel.checkpoint._container import CheckpointError
 from roundel.checkpoint._session import differences
 
@@ -31,18 +32,6 @@ class Outline(NamedTuple):
     # Each table, with the one of `optimizers` that numbers its items (None for the outermost
     # optimizer), and whether its keys are the parameters themselves instead.
     tables: list[tuple[Path, Path | None, bool]]
-
-
-def with_inner(optimizer: Optimizer) -> list[Optimizer]:
-    """`optimizer`, and then all those that it holds, as Lookahead and SAM do."""
-    found = [optimizer]
-    for outer in found:
-        for value in vars(outer).values():
-            value = list(value.values()) if isinstance(value, dict) else value
-            for item in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(item, Optimizer) and item not in found:
-                    found.append(item)
-    return found
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:

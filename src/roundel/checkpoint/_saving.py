@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from roundel._errors import name_ranks
 from roundel._training.locality import locality_of
+from roundel._training.optimizer import check_before_saving
 from roundel.checkpoint import _names, _optimizers, _tree
 from roundel.checkpoint._container import CheckpointError
 from roundel.checkpoint._format import Draft, Json
@@ -41,6 +42,7 @@ def save(
     """
     optimizers = listed(model, optimizer)
     session = Session("save", path)
+    check_before_saving(model, optimizers)
     share = _Share(session.rank, model)
     session.step(lambda: share.collect(optimizers, extra))
     _write(session, share)

@@ -2,14 +2,20 @@
 
 import abc
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from roundel._collectives.objects import broadcast_object
 from roundel._rendezvous import membership
-from roundel._training.copying import broadcast_optimizer_state, broadcast_parameters
+from roundel._training.copying import broadcast_parameters
+from roundel._training.locality import locality_of
+from roundel._training.optimizer_state import Snapshot, copy_state
+from roundel._training.parameters import Named, name_parameters
 from roundel.elastic._sampler import ElasticSampler
 from roundel.elastic._state import ObjectState
 from roundel.nn._sharded.layer import sharded_layers
@@ -62,21 +68,52 @@ class ModelStateHandler(StateDictHandler):
             )
         super().__init__(model)
 
+    def save(self) -> None:
+        super().save()
+        self._trainable = self._which_train()
+
     def restore(self) -> None:
         self.value.load_state_dict(self._saved)
         self.value.zero_grad()  # They may be half reduced.
+        self._freeze(self._trainable)
 
     def sync(self) -> None:
         broadcast_parameters(self.value)
+        self._freeze(broadcast_object(self._which_train(), name="elastic state"))
+
+    def _which_train(self) -> dict[str, bool]:
+        return {name: p.requires_grad for name, p in self.value.named_parameters()}
+
+    def _freeze(self, trainable: dict[str, bool]) -> None:
+        for name, parameter in self.value.named_parameters():
+            parameter.requires_grad = trainable.get(name, parameter.requires_grad)
 
 
 class OptimizerStateHandler(StateDictHandler):
+    """It covers which parameters each group holds, and the values of those in no model."""
+
+    known: Callable[[], Named] = list
+    """Gives the parameters of the state's models."""
+
+    def save(self) -> None:
+        self._saved = Snapshot(self.value)
+        self._others = [(p, p.detach().clone()) for _, p in self._outside_models()]
+
     def restore(self) -> None:
-        super().restore()
+        self._saved.restore()
         self.value.zero_grad()
+        with torch.no_grad():
+            for parameter, value in self._others:
+                parameter.copy_(value)
 
     def sync(self) -> None:
-        broadcast_optimizer_state(self.value)
+        process_set = copy_state(self.value, 0, None, self.known(), regroup=True)
+        broadcast_parameters(self._outside_models(), process_set=process_set)
+
+    def _outside_models(self) -> Named:
+        inside, names = {id(p) for _, p in self.known()}, name_parameters(self.value, ())
+        listed = (p for group in self.value.param_groups for p in group["params"])
+        return [(names[id(p)], p) for p in listed if id(p) not in inside and not locality_of(p)]
 
 
 class SamplerStateHandler(StateDictHandler):
@@ -99,6 +136,11 @@ def _handler_for(value: Any) -> StateHandler | None:
     return None
 
 
+def _named_parameters(handlers: dict[str, StateHandler]) -> Named:
+    models = {key: h.value for key, h in handlers.items() if isinstance(h.value, nn.Module)}
+    return [pair for key, model in models.items() for pair in model.named_parameters(key)]
+
+
 class TorchState(ObjectState):
     """Each argument becomes an attribute.
 
@@ -113,6 +155,7 @@ class TorchState(ObjectState):
         super().__init__(**{name: values[name] for name in values if name not in handlers})
         self._check_names(handlers)
         vars(self).update({name: values[name] for name in handlers}, _handlers=handlers)
+        self._introduce()
 
     def __setattr__(self, name: str, value: Any) -> None:
         handlers = vars(self).get("_handlers", {})
@@ -121,20 +164,31 @@ class TorchState(ObjectState):
         elif name in vars(self).get("_saved_state", ()) and (handler := _handler_for(value)):
             handlers[name] = handler
             del self._saved_state[name]
+            self._introduce()
         super().__setattr__(name, value)
+
+    def _introduce(self) -> None:
+        """Tell the optimizers' handlers of the models."""
+        for handler in self._handlers.values():
+            if isinstance(handler, OptimizerStateHandler):
+                handler.known = functools.partial(_named_parameters, self._handlers)
+                handler.save()
 
     _handlers: dict[str, StateHandler]
 
+    @torch.inference_mode(False)
     def save(self) -> None:
         for handler in self._handlers.values():
             handler.save()
         super().save()
 
+    @torch.inference_mode(False)
     def restore(self) -> None:
         for handler in self._handlers.values():
             handler.restore()
         super().restore()
 
+    @torch.inference_mode(False)
     def sync(self) -> None:
         for handler in self._handlers.values():
             handler.sync()

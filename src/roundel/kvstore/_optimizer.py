@@ -51,7 +51,7 @@ def _check(optimizer: Any, entries: Mapping[Key, Entry]) -> None:
 
 
 def _reduction_of(optimizer: Distributed, entries: Mapping[Key, Entry]) -> Reduction:
-    how = optimizer._reducer.options
+    how = optimizer._tracker.options
     if how.op == "adasum" or how.backward_passes_per_step != 1:
         raise ValueError(
             "set_optimizer: a store steps at every push, on a Sum or an Average. Wrap the "

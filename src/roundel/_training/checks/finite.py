@@ -17,6 +17,8 @@ from roundel._kernels.packing import peaks
 from roundel._kernels.scan import first_non_finite
 from roundel._log import log
 
+_IS_CPU = attrgetter("is_cpu")
+
 
 class _Finding(NamedTuple):
     step: int
@@ -34,7 +36,7 @@ def _values(grad: Tensor) -> Tensor:
     return grad._values() if grad.is_sparse else grad
 
 
-class Watch:
+class FiniteCheck:
     """Logs one warning in the whole job, when an update uses a non-finite gradient.
 
     A step that GradScaler skips is no update. What a GPU finds is read once it has arrived,
@@ -43,32 +45,33 @@ class Watch:
 
     def __init__(self) -> None:
         self.warned = False
+        self._step = 0
+        self._paused = False
         self._found: _Finding | None = None
         self._scans: list[_Scan] = []
         self._arriving: deque[_Scan] = deque()  # Of gradients that an update has used.
-        self._verdict: tuple[str, bool] | None = None  # The message, and whether to log it here.
+        self.warning: tuple[str, bool] | None = None  # What to log, and whether on this rank.
 
-    def begin(self) -> None:
-        """A new reduction starts."""
-        self._scans = []
+    def begin(self, step: int, paused: bool) -> None:
+        """A new reduction starts. If the check is `paused`, it looks at none of its gradients."""
+        self._step, self._paused, self._scans = step, paused or self.warned, []
 
-    @property
-    def looking(self) -> bool:
-        return not (self.warned or self._found)
-
-    def scan(self, step: int, names: Sequence[str], grads: Sequence[Tensor]) -> None:
+    def scan(self, names: Sequence[str], grads: Sequence[Tensor]) -> None:
         """Look at this rank's own gradients, in the order in which backward made them."""
-        if not self.looking or not grads:
+        if self._paused or self._found or not grads:
             return
-        if not any(map(attrgetter("is_cpu"), grads)):
-            (flags := Flags(len(grads))).scan(grads)
-            self.expect(step, names, flags)
+        if not any(map(_IS_CPU, grads)):
+            if flags := self.flags_for(names):
+                flags.scan(grads)
         elif (index := first_non_finite(grads)) is not None:
-            self._found = _Finding(step, names[index], False)
+            self._found = _Finding(self._step, names[index], False)
 
-    def expect(self, step: int, names: Sequence[str], flags: Flags) -> None:
-        """In the place of a scan: a GPU sets these flags as it sends the gradients."""
-        self._scans.append(_Scan(step, names, flags))
+    def flags_for(self, names: Sequence[str]) -> Flags | None:
+        """In the place of a scan: flags for a GPU to set as it sends the gradients."""
+        if self._paused or self._found:
+            return None
+        self._scans.append(_Scan(self._step, names, flags := Flags(len(names))))
+        return flags
 
     def alarmed(self, *, wait: bool = False) -> bool:
         """Whether this rank has something to tell the others."""
@@ -78,17 +81,14 @@ class Watch:
                 self._found = _Finding(step, names[index], True)
         return self._found is not None
 
-    def confer(self, alarms: int, name: str, process_set: ProcessSet) -> None:
-        """End a reduction, in which `alarms` ranks were alarmed. Every active rank calls this."""
-        if not alarms:
-            self._verdict = None
-            return
+    def find_origin(self, name: str, process_set: ProcessSet) -> None:
+        """End a reduction in which some rank was alarmed. Every active rank calls this."""
         self.alarmed(wait=True)
         found, self._found = self._found, None
         everyone = gather_objects(found, name, process_set, skip_joined=True)
         first = min(filter(None, everyone.values()))
         origins = {rank: f for rank, f in everyone.items() if f and f.step == first.step}
-        if not self._verdict:  # Else it began in an earlier pass of this step.
+        if not self.warning:  # Else it began in an earlier pass of this step.
             rank, others = min(origins), sorted(origins)[1:]
             message = (
                 f'The gradient of "{origins[rank].name}" is not finite on rank {rank}, in step '
@@ -97,27 +97,30 @@ class Watch:
                 "torch.autograd.detect_anomaly() finds the operation. This is logged only once."
             )
             engine = process_set._require(name)
-            self._verdict = message, engine.ranks[engine.position] == min(everyone)
+            self.warning = message, engine.ranks[engine.position] == min(everyone)
         if first.applied:
             self._warn()
 
     def discard(self) -> None:
         """The gradients will not be used."""
-        self._scans, self._verdict = [], None
+        self._scans, self.warning = [], None
+        if self._found and not self._found.applied:
+            self._found = None
 
     def apply(self) -> None:
         """An update uses the gradients."""
         self._arriving += self._scans
         self._scans = []
-        self._warn()
+        if self.warning:
+            self._warn()
 
     def _warn(self) -> None:
-        if self._verdict and not self.warned:
+        if self.warning and not self.warned:
             self.warned = True
             self._arriving.clear()
-            if self._verdict[1]:
-                log.warning("%s", self._verdict[0])
-        self._verdict = None
+            if self.warning[1]:
+                log.warning("%s", self.warning[0])
+        self.warning = None
 
 
 def overflow_together(

@@ -54,11 +54,20 @@ def _condensed(tensor: Tensor) -> Tensor:
 
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
     """One for each tensor, whatever its memory format. It waits for the GPU."""
-    return [zlib.crc32(_condensed(tensor).cpu().numpy().data) for tensor in tensors]
+    rows = list(map(_condensed, tensors))
+    if len({row.device for row in rows}) == 1 and rows[0].is_cuda:  # One wait, not one for each.
+        rows = list(torch.cat(rows).cpu().split(list(map(len, rows))))
+    return [zlib.crc32(row.cpu().numpy().data) for row in rows]
 
 
 def checksums_by_name(tensors: Named) -> dict[str, int]:
     return dict(zip((n for n, _ in tensors), checksums(t for _, t in tensors), strict=True))
+
+
+def norm(tensor: Tensor) -> float:
+    values = tensor.detach().to_dense()
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    return float(torch.linalg.vector_norm(values))
 
 
 def spell_option(value: Any) -> str:
@@ -119,8 +128,9 @@ def find_difference(
         own = next((t.detach().to_dense() for n, t in tensors if n == keys[0]), None)
         summary = "absent"
         if own is not None:
-            norm = torch.linalg.vector_norm(own if own.is_complex() else own.float()).item()
-            summary = f"shape {tuple(own.shape)}, norm {norm:.7g}, checksum {sums[keys[0]]:08x}"
+            summary = (
+                f"shape {tuple(own.shape)}, norm {norm(own):.7g}, checksum {sums[keys[0]]:08x}"
+            )
         return (
             f"Replicas differ in the parameter {and_more(keys)}.\n"
             f"{by_rank(gather_objects(summary, name, process_set, skip_joined=True))}\n"

@@ -7,7 +7,7 @@ there it is set aside and added back.
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -16,27 +16,32 @@ from torch.utils.hooks import RemovableHandle
 from roundel._training.internals import add_hook
 
 
-def _before_accumulating(carry: "weakref.ref[Carry]", key: int, _: Tensor) -> None:
-    if found := carry():
-        found.note(key)
+def _before_accumulating(reference: "weakref.ref[Accumulation]", key: int, _: Tensor) -> None:
+    if accumulation := reference():
+        accumulation.note(key)
 
 
 def _is_cleared(grad: Tensor | None) -> bool:
     return grad is None or not (grad._values() if grad.is_sparse else grad).any()
 
 
-class Carry:
+class Accumulation:
+    """Its tables are by the `id` of parameters. It holds those until told to `keep` others."""
+
     def __init__(self) -> None:
+        self.in_use = False  # Whether any reduction has been a sum.
+        self.aside: set[int] = set()  # What the reduction in progress has set aside already.
         self._parameters: dict[int, Tensor] = {}
-        self._hooks: list[RemovableHandle] = []
+        self._hooks: dict[int, RemovableHandle] = {}
         self._results: dict[int, tuple[weakref.ref[Tensor], int] | None] = {}
         self._old: dict[int, Tensor] = {}
 
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+    def keep(self, ids: Collection[int] = ()) -> None:
+        for key in self._parameters.keys() - ids:
+            self._hooks.pop(key).remove()
+            self.forget([self._parameters.pop(key)])
 
-    __del__ = close
+    __del__ = keep
 
     def forget(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
@@ -71,6 +76,9 @@ class Carry:
         """Leave only what is new in these gradients."""
         for parameter in parameters:
             key, grad = id(parameter), parameter.grad
+            if key in self.aside:
+                continue
+            self.aside.add(key)
             if key in self._old:
                 if grad is None or _is_cleared(grad):
                     del self._old[key]
@@ -82,6 +90,7 @@ class Carry:
     @torch.no_grad()
     def add_back(self, parameters: Iterable[Tensor]) -> None:
         """The gradients of `parameters` have been reduced."""
+        self.in_use = True
         for parameter in parameters:
             key, grad = id(parameter), parameter.grad
             if (old := self._old.pop(key, None)) is not None:
@@ -92,5 +101,5 @@ class Carry:
             if key not in self._parameters:
                 self._parameters[key] = parameter
                 hook = functools.partial(_before_accumulating, weakref.ref(self), key)
-                self._hooks.append(add_hook(parameter, Tensor.register_hook, hook))
+                self._hooks[key] = add_hook(parameter, Tensor.register_hook, hook)
             self._results[key] = None

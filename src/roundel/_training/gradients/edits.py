@@ -1,0 +1,66 @@
+"""Finds gradients that a script has changed since their reduction, and not alike on every rank."""
+
+import weakref
+from operator import attrgetter, call
+
+import torch
+from torch import Tensor
+
+from roundel._collectives import start
+from roundel._collectives.objects import gather_objects
+from roundel._training.checks.replicas import and_more, checksums_by_name, differing
+from roundel._training.gradients.bucket_queue import BucketQueue
+
+_GRAD, _VERSION = attrgetter("grad"), attrgetter("_version")
+
+
+def _gradients(parameters: list[Tensor]) -> list[Tensor]:
+    return list(filter(torch.is_tensor, map(_GRAD, parameters)))
+
+
+class Edits:
+    """Gradients are compared only if one has been replaced or has a new version, or when asked.
+
+    An edit through `.data` leaves no such trace. So once any edits have differed, all are compared.
+    """
+
+    def __init__(self) -> None:
+        self._wanted = self._habitual = self._together = False
+        self._noted: tuple[list[weakref.ref[Tensor]], list[int]] | None = None
+
+    def note(self, parameters: list[Tensor], together: bool) -> None:
+        """The gradients are reduced. `together`: all ranks reduced for the same optimizers."""
+        self._together, self._noted = together, None
+        if self._wanted or not together:
+            grads = _gradients(parameters)
+            self._noted = list(map(weakref.ref, grads)), list(map(_VERSION, grads))
+
+    def _changed(self, grads: list[Tensor]) -> bool:
+        if self._noted is None:
+            return True
+        same = list(map(id, map(call, self._noted[0]))) == list(map(id, grads))
+        return not same or self._noted[1] != list(map(_VERSION, grads))
+
+    def find(self, queue: BucketQueue, anyway: bool) -> str | None:
+        """Words for the parameters whose gradients differ, if any. Every rank must call this."""
+        self._wanted, name = True, f"{queue.name}, synchronize()"
+        compare = self._habitual or self._changed(_gradients(queue.buckets.parameters))
+        # Otherwise a peer may be held in backward() until this rank has synchronized another
+        # optimizer too. Then nothing may wait for it unless the script has surely made an edit.
+        if self._together:
+            votes = [torch.tensor(int(compare or anyway), device="cpu")]
+            asking = start.allreduce(
+                votes, op="max", name=name, process_set=queue.process_set, blocking=True
+            )
+            compare = bool(asking.wait()[0])
+        if not compare:
+            return None
+        grads = [(n, p.grad) for n, p in queue.buckets.named.items() if p.grad is not None]
+        everyone = gather_objects(
+            checksums_by_name(grads), name, queue.process_set, skip_joined=True
+        )
+        self.note(queue.buckets.parameters, self._together)
+        if names := differing(everyone.values()):
+            self._habitual = True
+            return and_more(names)
+        return None
