@@ -1,5 +1,6 @@
 """Loops that are valid PyTorch, but not the textbook's."""
 
+import contextlib
 import copy
 import math
 import pickle
@@ -36,34 +37,23 @@ def test_an_update_inside_a_gradient_hook(ranks, hook_first, one_each):
         def hook():
             for group, optimizer in zip(groups, optimizers, strict=True):
                 for p in group:
-                    p.register_post_accumulate_grad_hook(
-                        lambda _, o=optimizer: o.step() or o.zero_grad()
-                    )
+                    update = lambda _, o=optimizer: o.step() or o.zero_grad()  # noqa: E731
+                    hooks.enter_context(p.register_post_accumulate_grad_hook(update))
 
         def wrap():
             for optimizer in optimizers:
                 who.wrap(optimizer)
 
-        for prepare in [hook, wrap] if hook_first else [wrap, hook]:
-            prepare()
-        for step in range(3):
-            who.mean(partial(loss_of, model, step)).backward()
+        with contextlib.ExitStack() as hooks:  # They would keep the optimizers alive for good.
+            for prepare in [hook, wrap] if hook_first else [wrap, hook]:
+                prepare()
+            for step in range(3):
+                # One forward pass, since a step must not come between two uses of a weight.
+                x = torch.cat([batch(step, rank) for rank in who.ranks])
+                (model(x) - x[:, :3]).square().mean().backward()
         return [snapshot(model, optimizer) for optimizer in optimizers]
 
-    # In one process too, a step must not come between two uses of a weight by autograd.
-    equals_one_process(ranks(3), lambda who: loop(Joined(who)))
-
-
-class Joined:
-    """Gives one process a single forward pass over all the ranks' batches."""
-
-    def __init__(self, who):
-        self.wrap, self.ranks = who.wrap, who.ranks
-
-    def mean(self, loss):
-        model, step = loss.args
-        x = torch.cat([batch(step, rank) for rank in self.ranks])
-        return (model(x) - x[:, :3]).square().mean()
+    equals_one_process(ranks(3), loop)
 
 
 EDITS = {

@@ -277,12 +277,7 @@ class Tracker(BackwardHooks, registry.Member):
         was_open, self._open = self._open, False
         self._leave_pass()
         engine = self.options.process_set._engine
-        if (
-            was_open
-            and self.registry.is_current()
-            and engine
-            and not engine.fault
-        ):
+        if was_open and self.registry.is_current() and engine and not engine.fault:
             self._passes = 0
             self.finite.discard()
             if any(queue.sent for queue in self.queues):
