@@ -72,7 +72,7 @@ def test_workers_freeze_at_seeded_points_and_the_rest_go_on(rounds):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("stage", ["own_info"])
+@pytest.mark.parametrize("stage", ["own_info", "DistributedOptimizer"])
 def test_the_first_generation_loses_a_worker_before_training(stage):
     def work():
         if worker() == 0:

@@ -59,7 +59,7 @@ class Launcher:
         files = [stdin or os.devnull, stdout or self._stdout, stderr or self._stderr]
         own = ("ROUNDEL_", "HOROVOD_", "OMP_NUM_THREADS")
         environment = {k: v for k, v in os.environ.items() if not k.startswith(own)}
-        environment |= {"PYTHONPATH": str(ROOT)} | (env or {})
+        environment |= {"PYTHONPATH": f"{ROOT}:{ROOT / 'src'}"} | (env or {})
         self._process = multiprocessing.get_context("forkserver").Process(
             target=_main, args=[list(map(str, words)), folder, environment, files, host]
         )

@@ -18,6 +18,7 @@ from roundel._collectives.objects import gather_objects
 from roundel._collectives.ops import Average, Op
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._collectives.verbs.forms import eager
+from roundel._errors import PeerLostError
 from roundel._job import lifecycle
 from roundel._log import log
 from roundel._rendezvous import membership
@@ -338,6 +339,8 @@ def DistributedOptimizer(
     if process_set.included() and not membership.awaits_state():
         known = [] if model is None else list(model.named_parameters())
         weights = copying.weights_of(optimizer, known, model)
-        copying.copy_tensors(weights, copying.root_of(process_set), process_set)
+        # An elastic job meets the loss again in its loop, which then regroups and copies the state.
+        with contextlib.suppress(*[PeerLostError] if membership.current() else []):
+            copying.copy_tensors(weights, copying.root_of(process_set), process_set)
     wrap(optimizer, () if model is None else model, options)
     return optimizer  # type: ignore[return-value]
