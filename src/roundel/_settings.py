@@ -44,6 +44,7 @@ class Settings:
     isa: str = _one_of("auto", "avx512", "avx2", "portable")
     hierarchical_allreduce: bool | None = None
     hierarchical_allgather: bool | None = None
+    gpu_algorithm: str = _one_of("auto", "nccl", "ordered")
     fusion_threshold: int = _within(128 * 2**20, 0)
 
     # How long to wait, in seconds.
@@ -77,7 +78,7 @@ class Settings:
     def shared(self) -> dict[str, object]:
         """The settings that shape the protocol, and so must be equal on every rank."""
         names = "controller slot_bytes chunk_bytes fusion_threshold"
-        names += " hierarchical_allreduce hierarchical_allgather"
+        names += " hierarchical_allreduce hierarchical_allgather gpu_algorithm"
         return {name: getattr(self, name) for name in names.split()}
 
 

@@ -30,7 +30,7 @@ def test_the_last_rank_to_submit_plays_the_round_itself(ranks, tmp_path):
             while not condition():
                 time.sleep(0.001)
 
-        with mock.patch.multiple(CommunicationStream, run=run, admit=admit, route=True):
+        with mock.patch.multiple(CommunicationStream, run=run, admit=admit, is_prompt=True):
             if roundel.rank() == 1:
                 until((tmp_path / "submitted").exists)
                 until(engine.segment.awaited)

@@ -20,26 +20,45 @@ LAYOUTS = {
     "nccl2": ("ab", "NCCL", None, {}),
     "nccl4": ("abcd", "NCCL", None, {"slot_bytes": 4096}),
     "both": ("abab", "CUDA IPC under NCCL", None, SMALL),
-    "hosts": ("abcd", "NCCL by hosts", "xxyy", {"hierarchical_allreduce": 1}),
+    "halves": ("abc", "NCCL", None, {"gpu_algorithm": "nccl"}),
+    "hosts": ("abcd", "NCCL by hosts", "xxyy", {}),
+    "unequal": ("abc", "NCCL by hosts", "xyx", {"slot_bytes": 4096}),
+    "ordered": ("abcd", "NCCL by hosts", "xxyy", {"gpu_algorithm": "ordered"}),
     "staged": ("aa", "host memory", None, {"shared_memory": 0}),
 }
 
 
-def _take_gpu(gpus, transport):
+def choose_gpu(gpus):
     index, count = ord(gpus[roundel.rank()]) - ord("a"), torch.cuda.device_count()
     if count < len(set(gpus)):
         os.environ["NCCL_HOSTID"] = f"host{index}"
     torch.cuda.set_device(index % count)
+    return torch.device("cuda", index % count)
+
+
+def transport():
+    return current_job("test").world.executor.comm_stream.connection.name
+
+
+def algorithm():
+    """The one in effect."""
+    job = current_job("test")
+    shared = job.world.executor.comm_stream.connection.sums_in_order
+    return "ordered" if shared else job.settings.gpu_algorithm
+
+
+def _connect(gpus, expected):
+    device = choose_gpu(gpus)
     assert roundel.allreduce(torch.ones(1, device="cuda")).item() == 1
-    assert roundel.device() == torch.device("cuda", index % count)
-    assert current_job("test").world.executor.comm_stream.connection.name == transport
+    assert roundel.device() == device
+    assert transport() == expected
 
 
 def start(pool, name, **more):
     """NCCL reads its host id once, so a pool can serve one layout only."""
-    gpus, transport, hosts, settings = LAYOUTS[name]
+    gpus, expected, hosts, settings = LAYOUTS[name]
     job = pool.job(hosts or len(gpus), **settings | more)
-    job.run(_take_gpu, gpus, transport)
+    job.run(_connect, gpus, expected)
     return job
 
 

@@ -174,14 +174,9 @@ def test_debug_mode_names_the_rank_that_sent_a_nan(fresh):
     assert fresh("ipc2", debug=1).run(work) == [['allreduce "loss"'], []]
 
 
-def test_capture_is_refused_and_visitors_get_their_results(fresh):
+def test_visitors_get_their_results(fresh):
     def work():
         tensor = warm_up()
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            tensor.add_(1)
-            with pytest.raises(RuntimeError, match="CUDA graph"):
-                roundel.allreduce_(tensor)
-
         # One GPU has no second to visit from, but to() can be made to copy as though it had.
         stored = tensor.view(64, 64).T
         request = Request(Spec("allreduce"), None, [stored], [stored])

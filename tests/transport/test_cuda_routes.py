@@ -6,25 +6,35 @@ import random
 import pytest
 import torch
 
+from roundel._engine.adasum import adasum
+from roundel._kernels.packing import PaddedList
 from roundel._kernels.reduction import Reduction
-from roundel._transport.cuda import route
+from roundel._transport.cuda import nccl_route, route
 from tests.support.collectives import DTYPES, assert_same, meaningful, reduced, sample
 from tests.transport.fake_machine import Machine
 
 LAYOUTS = {
     "one": ["a"],
     "ipc": ["aaa"],
-    "nccl-2": ["ab"],
-    "nccl-4": ["abcd"],
     "both": ["abacb"],
     "both-flat": ["aab", None, False],
-    "by-hosts": ["abcdefg", "xxyyzzz", True],
+    "auto-2": ["ab"],
+    "auto-4": ["abcd"],
+    "auto-hosts": ["abcd", "xxyy"],
+    "auto-unequal": ["abcdefg", "xyzxyzz"],
+    "auto-flat": ["abc", "xxy", False],
+    "nccl-3": ["abc", None, None, "nccl"],
+    "ordered-4": ["abcd", None, None, "ordered"],
+    "ordered-hosts": ["abcdefg", "xxyyzzz", None, "ordered"],
 }
 
 
 @pytest.fixture(params=LAYOUTS)
 def machine(request, monkeypatch):
+    """A few hundred elements count as many."""
     monkeypatch.setattr(route, "_ONE_EXCHANGE_BYTES", 256)
+    monkeypatch.setattr(nccl_route, "_SMALL_HALF_BYTES", 256)
+    monkeypatch.setattr(nccl_route, "_SMALL_GATHER_BYTES", 1024)
     return Machine(*LAYOUTS[request.param])
 
 
@@ -45,6 +55,7 @@ def test_every_dtype_and_op(machine):
 
         def work(rank, route, inputs=inputs, how=how, expected=expected, shares=shares):
             assert_same(torch.cat(allreduce(route, inputs[rank].split(200), how)), expected)
+            assert_same(allreduce(route, [inputs[rank][:9]], how)[0], expected[:9])
             share = torch.empty_like(shares[rank])
             route.reducescatter([inputs[rank]], [list(map(len, shares))], [share], how)
             assert_same(share, shares[rank])
@@ -65,14 +76,15 @@ def test_each_rank_counts_once_in_place_over_many_chunks(machine):
 
 
 @pytest.mark.parametrize("wire", [None, torch.float16])
-def test_the_bits_depend_on_neither_the_rank_nor_the_fusion(machine, wire):
+def test_all_ranks_get_the_same_bits_and_in_order_whatever_the_fusion(machine, wire):
     how = Reduction("sum", machine.size, 0.7, 1.3, wire)
 
     def work(rank, route):
         generator = torch.Generator().manual_seed(rank)
         values = [torch.randn(n, generator=generator) for n in (3, 900, 77)]
         singly = [allreduce(route, [value], how)[0] for value in values]
-        assert all(map(torch.equal, singly, allreduce(route, values[::-1], how)[::-1]))
+        if machine.in_order:
+            assert all(map(torch.equal, singly, allreduce(route, values[::-1], how)[::-1]))
         return torch.cat(singly), torch.cat(values)
 
     results, inputs = zip(*machine.run(work), strict=True)
@@ -83,6 +95,8 @@ def test_the_bits_depend_on_neither_the_rank_nor_the_fusion(machine, wire):
 
 def test_half_types_are_summed_in_float32(machine):
     ends = torch.tensor([30000, 65504, 2**-24, -3 * 2**-24] * 99)
+    if machine.algorithm == "nccl":  # It sums in the half type, but an average cannot overflow.
+        ends = torch.tensor([30000.0, -49152.0] * 99)
 
     def work(rank, route):
         mean = Reduction("sum", machine.size)
@@ -120,19 +134,64 @@ def test_moving_verbs_with_random_counts(machine, seed):
             assert all(map(torch.equal, results, tensors))
 
         base = torch.arange(sum(counts[0]))
-        result = base.new_empty(counts[0][rank])
-        route.reducescatter([base << rank], counts[:1], [result], Reduction())
-        assert torch.equal(result, base.split(counts[0])[rank] * (2**size - 1))
+        for whole in (base, (base % 2).bfloat16(), (base % 99).short(), base.cfloat()):
+            results = list(whole.new_empty(2, counts[0][rank]))
+            given = [whole * 2**rank, -whole]
+            route.reducescatter(given, counts[:1] * 2, results, Reduction(prescale=2.0))
+            for result, factor in zip(results, (2**size - 1, -size), strict=True):
+                expected = whole.split(counts[0])[rank] * 2 * factor
+                torch.testing.assert_close(result, expected)
 
     machine.run(work)
+
+
+def test_min_and_max_keep_a_nan(machine):
+    def work(rank, route):
+        for length, op in ((3, "min"), (999, "max")):
+            own = torch.full((length,), float("nan") if rank == machine.size - 1 else 1.0)
+            assert allreduce(route, [own], Reduction(op))[0].isnan().all()
+
+    machine.run(work)
+
+
+def test_flags_are_set_whether_or_not_the_tensors_are_packed(machine):
+    def work(rank, route):
+        for count in (1, 3):
+            padded = PaddedList([torch.ones(700) for _ in range(count)])
+            padded.tensors[-1][650] /= rank
+            flags = torch.zeros(count, dtype=torch.int32) if rank < 2 else None
+            route.reduce(padded, padded, Reduction(), flags)
+            assert flags is None or flags.tolist() == [0] * (count - 1) + [rank == 0]
+
+    machine.run(work)
+
+
+@pytest.mark.parametrize("hosts", ["xxxx", "xxxyyy", "xyzxyzz"])
+def test_auto_opens_no_send_connection_inside_a_host(hosts):
+    machine = Machine(range(len(hosts)), hosts, slot_bytes=2**14)
+    cases = [(dtype, Reduction(divisor=2)) for dtype in (torch.float32, torch.half, torch.int32)]
+    cases += [(torch.float32, Reduction(wire=torch.half)), (torch.float32, Reduction("max"))]
+
+    def work(rank, route):
+        for (dtype, how), share in itertools.product(cases, (2, 2**17 + 3)):
+            own = torch.ones(share * machine.size, dtype=dtype)
+            allreduce(route, [own], how)
+            route.reducescatter([own], [[share] * machine.size], [own[:share].clone()], how)
+        route.broadcast([own], 1)
+        adasum(route, rank, machine.size, own[:999], result := torch.empty(999), Reduction())
+        assert result.tolist() == [1] * 999
+
+    machine.run(work)
+    assert not [(a, b) for a, b in machine.sent if hosts[a] == hosts[b]]
 
 
 @pytest.mark.parametrize(
     ("layout", "wire", "payloads"),
     [
-        (["abcd", "xxyy"], None, 2),
-        (["abcd", "xxyy", True], None, 1),
-        (["abcd", "xxyy", True], torch.float16, 0.5),
+        (["abcd", "xxyy", False, "ordered"], None, 2),
+        (["abcd", "xxyy", None, "ordered"], None, 1),
+        (["abcd", "xxyy", None, "ordered"], torch.float16, 0.5),
+        (["abcd", "xxyy"], torch.float16, 0.5),
         (["aabb", "xxyy"], None, 1),
     ],
 )

@@ -18,7 +18,7 @@ _UNITS = {"KB": 2**10, "MB": 2**20, "GB": 2**30, "B": 1}
 _SMALL = 64 * 2**10  # Up to here a call's overhead counts, so the other calls are timed too.
 
 
-def _size(text: str) -> int:
+def parse_size(text: str) -> int:
     spelled = text.strip().upper()
     unit = next((unit for unit in _UNITS if spelled.endswith(unit)), "")
     count = spelled.removesuffix(unit).strip()
@@ -27,7 +27,7 @@ def _size(text: str) -> int:
     return int(count) * _UNITS.get(unit, 1) // 4 * 4
 
 
-def _spell(size: int) -> str:
+def spell_size(size: int) -> str:
     unit = max((unit for unit in _UNITS if size % _UNITS[unit] == 0), key=_UNITS.__getitem__)
     return f"{size // _UNITS[unit]} {unit}"
 
@@ -39,7 +39,7 @@ def register(benchmarks: Any) -> None:
     parser.add_argument(
         "--sizes",
         nargs="+",
-        type=_size,
+        type=parse_size,
         default=[4 * 2**10, 2**20, 16 * 2**20, 64 * 2**20],
         metavar="SIZE",
         help="bytes in the tensor (default: 4KB 1MB 16MB 64MB)",
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     names = max((result["seconds"] for result in results), key=len)
     rows = [[name, *(cell(result["seconds"], name) for result in results)] for name in names]
     title = f"allreduce on {arguments.num_proc} ranks; in brackets, the time over Roundel's"
-    report.show(arguments, title, ["", *map(_spell, arguments.sizes)], rows, results)
+    report.show(arguments, title, ["", *map(spell_size, arguments.sizes)], rows, results)
     return 0
 
 

@@ -1,99 +1,106 @@
-"""`roundel bench gpu`: the packing kernel, a training step and an allreduce, beside their peers."""
+"""`roundel bench gpu`: allreduces, training steps and the packing kernel, beside their peers."""
 
 import argparse
 import functools
 import importlib.util
-import operator
 import statistics
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
-from roundel._bench import harness, report, timing
-from roundel._collectives.verbs.reducing import allreduce_
+from roundel._bench import gpu_steps, harness, report, timing, traffic
+from roundel._bench.report import Comparison
+from roundel._collectives.verbs import moving, reducing
 from roundel._job import lifecycle
 from roundel._kernels.flags import Flags
 from roundel._kernels.packers import fused_packer
 from roundel._kernels.packing import PaddedList
 from roundel._kernels.reduction import Reduction
-from roundel._training import DistributedOptimizer
 
-# In a row, so that the host can run ahead of the GPU as it does in training; but few, so that a
-# host whose speed drifts is much the same for all contenders of a turn.
-_STEPS = 2
+_PARTS = ("nccl", "step", "graph", "pack", "shared", "traffic")
 
 
 def register(benchmarks: Any) -> None:
-    about = "time ResNet-50's gradients and steps, and an allreduce, on the first GPU"
+    about = "time allreduces and training steps on a GPU, and count the bytes that leave a host"
     parser = benchmarks.add_parser("gpu", help=about, description=about)
     harness.add_ranks_option(parser)
     parser.add_argument(
         "--batch", type=harness.positive, default=32, help="images for each rank (default 32)"
     )
     parser.add_argument("--turns", type=harness.positive, default=9, help="of each (default 9)")
+    parser.add_argument(
+        "--only", nargs="+", choices=_PARTS, default=_PARTS, help="`traffic` needs no GPU"
+    )
     report.add_json_option(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a CUDA GPU. `roundel doctor` says what is here.")
-    if not importlib.util.find_spec("torchvision"):
+    parts, batch, turns = set(arguments.only), arguments.batch, arguments.turns
+    title = "Roundel and its peers"
+    if parts - {"traffic"}:
+        if not torch.cuda.is_available():
+            raise SystemExit("This benchmark needs a CUDA GPU. `roundel doctor` says what is here.")
+        title += f" on {torch.cuda.get_device_name()}"
+    if parts - {"traffic", "nccl"} and not importlib.util.find_spec("torchvision"):
         raise SystemExit("This benchmark needs ResNet-50: pip install torchvision")
-    batch, turns, ranks = arguments.batch, arguments.turns, arguments.num_proc
-    results = harness.run_on_ranks(functools.partial(measure_alone, batch, turns), 1)
-    results |= harness.run_on_ranks(functools.partial(measure_sharing, batch, turns), ranks)
-    step, added = results["step"], results["added"]
 
-    def row(what: str, seconds: dict[str, float], peer: str) -> list[str]:
-        ours, theirs = seconds["Roundel"], seconds[peer]
-        return [what, report.duration(ours), peer, report.duration(theirs), f"{ours / theirs:.3f}"]
+    def on_ranks(ranks: int, work: Callable[..., Any], *options: Any) -> list[Comparison]:
+        found: list[Comparison] = harness.run_on_ranks(functools.partial(work, *options), ranks)
+        return found
 
-    rows = [
-        row("pack gradients to float16, GPU time", results["pack"], "one flat cast"),
-        row(f"added to a step of {report.duration(step['plain'])}, one rank", added, "DDP"),
-        row(f"64 MB allreduce, {ranks} ranks", results["allreduce"], "Gloo"),
-        row(f"step, {ranks} ranks", results["shared step"], "DDP over Gloo"),
-    ]
-    title = f"ResNet-50, bfloat16, batch {batch}, on one {results['gpu']}"
-    report.show(arguments, title, ["", "Roundel", "peer", "its time", "ratio"], rows, results)
+    results = []
+    if "nccl" in parts:
+        results += on_ranks(max(arguments.num_proc, 2), measure_nccl, turns)
+    if parts & {"step", "graph"}:
+        results += on_ranks(2, gpu_steps.measure_alone, parts, batch, turns)
+    if "pack" in parts:
+        results += on_ranks(1, measure_packing, turns)
+    if "shared" in parts:
+        results += on_ranks(arguments.num_proc, measure_sharing, batch, turns)
+    if "traffic" in parts:
+        results += traffic.measure()
+    columns = ["", "Roundel", "peer", "its figure", "ratio"]
+    rows = [result.row() for result in results]
+    report.show(arguments, title, columns, rows, [result._asdict() for result in results])
     return 0
 
 
-def _resnet() -> nn.Module:
-    model = importlib.import_module("torchvision.models").resnet50()
-    moved: nn.Module = model.to("cuda", memory_format=torch.channels_last)
-    return moved
+def measure_nccl(turns: int) -> list[Comparison]:
+    """A blocking allreduce, until the call returns and until the GPU has finished."""
+    timing.start_nccl()
+    calls: dict[str, Callable[[torch.Tensor], object]] = {
+        "Roundel": functools.partial(reducing.allreduce_, op="sum"),
+        "ProcessGroupNCCL": dist.all_reduce,
+    }
 
-
-def _trainer(kind: str, batch: int) -> Callable[[], None]:
-    model = _resnet()
-    optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    if kind == "Roundel":
-        optimizer = DistributedOptimizer(optimizer, model)
-    elif kind != "plain":
-        model = nn.parallel.DistributedDataParallel(model, device_ids=[0])
-    images = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
-    labels = torch.randint(1000, (batch,), device="cuda")
-
-    def train() -> None:
-        for _ in range(_STEPS):
-            optimizer.zero_grad()
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = nn.functional.cross_entropy(model(images), labels)
-            loss.backward()
-            optimizer.step()
+    def seconds(name: str, tensor: torch.Tensor) -> list[float]:
+        tensor.uniform_()
         torch.cuda.synchronize()
+        moving.barrier()
+        began = time.perf_counter()
+        calls[name](tensor)
+        returned = time.perf_counter()
+        torch.cuda.synchronize()
+        own = torch.tensor([returned - began, time.perf_counter() - began], device="cpu")
+        return reducing.allreduce(own, op="max").tolist()
 
-    return train
-
-
-def _time_steps(kinds: list[str], batch: int, turns: int) -> dict[str, list[float]]:
-    times = timing.take_turns({kind: _trainer(kind, batch) for kind in kinds}, turns=turns)
-    return {kind: [seconds / _STEPS for seconds in values] for kind, values in times.items()}
+    results = []
+    for megabytes in (25, 100):
+        tensor = torch.empty(megabytes * 2**18, device="cuda")
+        times: dict[str, list[list[float]]] = {name: [] for name in calls}
+        for turn in range(3 + 5 * turns):
+            for name in list(calls)[:: 1 if turn % 2 else -1]:
+                times[name].append(seconds(name, tensor))
+        what = f"{megabytes} MB allreduce, {lifecycle.size()} ranks over NCCL"
+        for index, text in ((1, what), (0, "    the host's time for that call")):
+            medians = {n: statistics.median(t[index] for t in ts[3:]) for n, ts in times.items()}
+            results.append(Comparison.of(text, medians))
+    dist.destroy_process_group()
+    return results
 
 
 def _gpu_seconds(call: Callable[[], object], repeats: int = 20) -> float:
@@ -107,8 +114,9 @@ def _gpu_seconds(call: Callable[[], object], repeats: int = 20) -> float:
     return float(began.elapsed_time(ended)) / 1000 / repeats
 
 
-def _time_packing(turns: int) -> dict[str, float]:
-    padded = PaddedList([torch.randn(p.shape, device="cuda") for p in _resnet().parameters()])
+def measure_packing(turns: int) -> list[Comparison]:
+    shapes = [parameter.shape for parameter in gpu_steps.resnet().parameters()]
+    padded = PaddedList([torch.randn(shape, device="cuda") for shape in shapes])
     whole = torch.randn(padded.length, device="cuda")
     flat, found = whole.half(), Flags(len(padded.tensors))
     packer = fused_packer(flat.device)
@@ -117,28 +125,12 @@ def _time_packing(turns: int) -> dict[str, float]:
         "one flat cast": lambda: flat.copy_(whole),
     }
     times = [{name: _gpu_seconds(c) for name, c in contenders.items()} for _ in range(turns + 1)]
-    return {name: statistics.median(turn[name] for turn in times[1:]) for name in contenders}
+    medians = {name: statistics.median(turn[name] for turn in times[1:]) for name in contenders}
+    return [Comparison.of("pack ResNet-50's gradients to float16, GPU time", medians)]
 
 
-def measure_alone(batch: int, turns: int) -> dict[str, Any]:
-    """With one rank, Roundel is made to hook, pack and unpack as it would with more."""
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    steps = _time_steps(["plain", "DDP", "Roundel"], batch, 25 * turns)
-    # Turn by turn, since a host's speed drifts by more than either adds.
-    added = {
-        kind: list(map(operator.sub, steps[kind], steps["plain"])) for kind in ("Roundel", "DDP")
-    }
-    results = {
-        "gpu": torch.cuda.get_device_name(),
-        "pack": _time_packing(turns),
-        "step": timing.medians(steps),
-        "added": timing.medians(added),
-    }
-    dist.destroy_process_group()
-    return results
-
-
-def measure_sharing(batch: int, turns: int) -> dict[str, Any]:
+def measure_sharing(batch: int, turns: int) -> list[Comparison]:
+    """All ranks on the first GPU, which NCCL refuses."""
     timing.start_gloo()
     ours, theirs = torch.rand(2, 2**24, device="cuda") + lifecycle.rank()
 
@@ -147,12 +139,13 @@ def measure_sharing(batch: int, turns: int) -> dict[str, Any]:
         torch.cuda.synchronize()
 
     contenders = {
-        "Roundel": functools.partial(finished, allreduce_, ours),
+        "Roundel": functools.partial(finished, reducing.allreduce_, ours),
         "Gloo": functools.partial(finished, dist.all_reduce, theirs),
     }
-    results = {
-        "allreduce": timing.interleave(contenders, turns=turns),
-        "shared step": timing.medians(_time_steps(["DDP over Gloo", "Roundel"], batch, 3 * turns)),
-    }
+    sharing = f"{lifecycle.size()} ranks sharing the GPU"
+    results = [
+        Comparison.of(f"64 MB allreduce, {sharing}", timing.interleave(contenders, turns=turns)),
+        Comparison.of(f"ResNet-50 step, {sharing}", gpu_steps.time_shared(batch, turns)),
+    ]
     dist.destroy_process_group()
     return results

@@ -4,9 +4,9 @@ import argparse
 import json
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +29,27 @@ def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+class Comparison(NamedTuple):
+    what: str
+    ours: float
+    peer: str
+    theirs: float
+    unit: str = "seconds"  # or "bytes"
+
+    @classmethod
+    def of(cls, what: str, seconds: Mapping[str, float]) -> "Comparison":
+        """From the times of "Roundel" and of one peer."""
+        (peer,) = seconds.keys() - {"Roundel"}
+        return cls(what, seconds["Roundel"], peer, seconds[peer])
+
+    def row(self) -> list[str]:
+        ours, theirs = (
+            duration(value) if self.unit == "seconds" else f"{value / 2**20:.1f} MB"
+            for value in (self.ours, self.theirs)
+        )
+        return [self.what, ours, self.peer, theirs, f"{self.ours / self.theirs:.3f}"]
 
 
 def show(

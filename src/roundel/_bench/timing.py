@@ -8,9 +8,11 @@ from collections.abc import Callable, Mapping
 import torch
 import torch.distributed as dist
 
+from roundel._collectives.objects import allgather_object
 from roundel._collectives.verbs import moving, reducing
-from roundel._job.lifecycle import current_job
+from roundel._job.lifecycle import current_job, device
 from roundel._rendezvous import addresses
+from roundel._rendezvous.addresses import interface_of
 
 Contenders = Mapping[str, Callable[[], object]]
 
@@ -61,3 +63,18 @@ def start_gloo(backend: str = "gloo") -> None:
     store = dist.PrefixStore("peer", rendezvous.store) if rendezvous.store else dist.HashStore()
     os.environ["GLOO_SOCKET_IFNAME"] = addresses.interface_of(rendezvous.address)
     dist.init_process_group(backend, store=store, rank=rendezvous.rank, world_size=rendezvous.size)
+
+
+def start_nccl() -> int:
+    """As `start_gloo`, with NCCL. Returns how many ranks use this rank's GPU.
+
+    NCCL refuses ranks that share a GPU. So then each plays a host, and they talk over sockets.
+    """
+    job = current_job("start_nccl()")
+    torch.cuda.set_device(device())
+    gpus = allgather_object(str(torch.cuda.get_device_properties(device()).uuid))
+    if len(set(gpus)) < len(gpus):
+        os.environ["NCCL_HOSTID"] = f"rank{job.rank}"
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface_of(job.rendezvous.address)}")
+    start_gloo("nccl")
+    return gpus.count(gpus[job.rank])

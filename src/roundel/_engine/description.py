@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from roundel._engine.request import Request, Spec
+from roundel._engine.request import CAPTURING, DETERMINISTIC, Request, Spec
 from roundel._errors import MismatchError, by_rank, name_ranks
 from roundel._kernels import native
 
@@ -23,6 +23,16 @@ _FIELDS = {
     "result": "result dtypes",
     "rows": "row counts",
 }
+_MODES = {
+    DETERMINISTIC: (
+        "settings of torch.use_deterministic_algorithms",
+        "That setting chooses how GPUs add up, so make it the same on every rank.",
+    ),
+    CAPTURING: (
+        "states of CUDA graph capture",
+        "A collective that one rank captures in a graph must be captured by all of them.",
+    ),
+}
 
 
 def _text(dtype: torch.dtype | None) -> str | None:
@@ -37,6 +47,7 @@ def describe(request: Request) -> Description:
         "result": _text(spec.result),
         "name": request.name,
         "context": request.context or {},
+        "modes": request.modes,
     }
 
 
@@ -58,6 +69,8 @@ def explain_mismatch(label: str, described: Mapping[int, Description]) -> Mismat
     def differences() -> Any:
         yield differing("kinds of operation", lambda d: d["kind"], _SAME_CALLS)
         first = next(iter(described.values()))
+        for mode, (what, advice) in _MODES.items():
+            yield differing(what, lambda d, m=mode: "on" if m in d["modes"] else "off", advice)
         for key in first["context"]:
             advice = "One rank has skipped or repeated something that the others have not."
             yield differing(f"values of {key}", lambda d, k=key: d["context"].get(k), advice)
@@ -85,6 +98,11 @@ def explain_mismatch(label: str, described: Mapping[int, Description]) -> Mismat
 
 def refuse_under_join(label: str, d: Description, joined: list[int]) -> MismatchError | None:
     """The error for an operation that cannot do without the ranks that are in join()."""
+    if CAPTURING in d["modes"] or d["kind"] == "graph_replay":
+        return MismatchError(
+            f"{label} cannot run while some ranks are in join(): {name_ranks(joined)}.\n"
+            "They can take no part in a CUDA graph. Give every rank the same number of batches."
+        )
     scaled_product = d["op"] == "product" and d["prescale"] != 1
     if d["kind"] == "barrier" or (d["under_join"] and not scaled_product):
         return None
@@ -126,5 +144,5 @@ def stand_in(d: Description, key: int, devices: Mapping[str, torch.device]) -> R
         for shape, dtype, kind in forms
     ]
     request = Request(spec, d["name"], inputs, [x.to(spec.result or x.dtype) for x in inputs])
-    request.key = key
+    request.key, request.modes = key, tuple(d["modes"])
     return request

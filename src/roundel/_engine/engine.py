@@ -159,7 +159,7 @@ class Engine:
         Queuing work for a GPU costs less than passing the GIL to and from the background thread.
         The rank that comes last, which sets the pace, finds the others in the round already.
         """
-        if not request.fence or len(self._pending) > 1 or not self.executor.comm_stream.route:
+        if not request.fence or len(self._pending) > 1 or not self.executor.comm_stream.is_prompt:
             return False
         return self.segment.awaited() if self.segment else self.size == 1
 
@@ -409,6 +409,10 @@ class Engine:
             # A driver may be writing to tensors, so it is left to fail them when it has stopped.
             self._hand_over()
         self.executor.abort()
+
+    def unfinished(self) -> list[Request]:
+        with self._lock:
+            return list(self._pending.values())
 
     def announce_leaving(self) -> list[Request]:
         """Tell the peers that nothing more will come. Returns what is still to be waited for."""

@@ -17,6 +17,7 @@ from roundel._kernels.packing import PaddedList
 from roundel._kernels.reduction import Reduction
 from roundel._transport.base import HostTransport, Transport
 from roundel._transport.cpu.shared import Solo
+from roundel._transport.cuda.route import DeviceRoute
 from roundel._transport.tensor_list import even_counts
 
 _BYTES, _ON_GPU = attrgetter("nbytes"), attrgetter("on_gpu")
@@ -46,7 +47,8 @@ def _joined(batch: list[Request], field: str) -> list[Any]:
 def _fusible(one: Request, other: Request) -> bool:
     """Whether they differ in nothing but their tensors, and are of a kind that can be fused."""
     fusible = one.spec.kind in ("allreduce", "broadcast") and one.spec.op != "adasum"
-    return fusible and _ARGUMENTS(one.spec) == _ARGUMENTS(other.spec) and one.absent == other.absent
+    alike = (one.absent, one.modes) == (other.absent, other.modes)
+    return fusible and alike and _ARGUMENTS(one.spec) == _ARGUMENTS(other.spec)
 
 
 class _Devices(dict[str, torch.device]):
@@ -95,9 +97,10 @@ class Executor:
         room = 0
         for request in requests:
             nbytes = sum(map(_BYTES, request.outputs))
-            if nbytes >= room or not _fusible(batches[-1][0], request):
+            alone = request.on_gpu and not self.comm_stream.may_fuse(request)
+            if alone or nbytes >= room or not _fusible(batches[-1][0], request):
                 batches.append([])
-                room = self._fusion_bytes
+                room = 0 if alone else self._fusion_bytes
             batches[-1].append(request)
             room -= nbytes
         return batches
@@ -142,7 +145,8 @@ class Executor:
     def _allreduce(self, batch: list[Request]) -> None:
         first = batch[0]
         how = self._reduction(first)
-        if first.layout and len(batch) == 1 and (route := self.comm_stream.route):
+        route = self._transports["cuda"] if first.layout and len(batch) == 1 else None
+        if isinstance(route, DeviceRoute) and route.nonfinite is None:
             source = target = PaddedList(first.inputs, layout=first.layout)
             if first.outputs is not first.inputs:
                 target = PaddedList(first.outputs, layout=first.layout)
@@ -187,6 +191,9 @@ class Executor:
         passes = self._passes(spec.forms, _DTYPE_AND_DEVICE, *columns)
         for transport, (sources, counts, targets) in passes:
             transport.reducescatter(sources, counts, targets, how)
+
+    def _graph_replay(self, batch: list[Request]) -> None:
+        batch[0].launch()
 
     def _alltoall(self, batch: list[Request]) -> None:
         (request,) = batch

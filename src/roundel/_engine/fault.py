@@ -2,11 +2,18 @@
 
 from typing import NamedTuple
 
-from roundel._errors import DeadlockError, NotInitializedError, PeerLostError, RoundelError
+from roundel._errors import (
+    DeadlockError,
+    NotInitializedError,
+    PeerLostError,
+    RoundelError,
+    StartupError,
+)
 
 _ERRORS: dict[str, type[RoundelError]] = {
     "lost": PeerLostError,
     "deadlock": DeadlockError,
+    "startup": StartupError,
     "broken": RoundelError,
     "closed": NotInitializedError,
 }
@@ -18,6 +25,14 @@ class Fault(NamedTuple):
 
     def error(self, label: str) -> RoundelError:
         return _ERRORS[self.kind](f"{label} cannot complete: {self.text}")
+
+
+class Failure(ConnectionError):
+    """A transport's error whose fault is known, unless a lost peer turns out to be the cause."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.text)
+        self.fault = fault
 
 
 def peers_lost(what_happened: str) -> Fault:

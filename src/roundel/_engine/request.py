@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
@@ -22,6 +22,9 @@ Form = tuple[tuple[int | None, ...], torch.dtype, str]
 """A tensor's shape (None where ranks may differ), dtype and kind of device."""
 
 Context = dict[str, int | str] | None
+
+# Modes: the state of the submitting thread, where ranks must agree on it too.
+DETERMINISTIC, CAPTURING = "deterministic", "capturing"
 
 
 class Spec(NamedTuple):
@@ -78,6 +81,8 @@ def label_of(kind: str, name: str | None, key: int) -> str:
 class Ordering(Protocol):
     """Orders a request on CUDA tensors against the caller's streams."""
 
+    held: tuple[Sequence[Tensor], ...]  # Its tensors, until a stream has been put behind it.
+
     def follow(self, request: "Request") -> None:
         """Put the current stream behind the request."""
 
@@ -98,8 +103,10 @@ class Request:
     layout: "Layout | None" = None
     flags: "Flags | None" = None
     splits: Sequence[int] = ()  # alltoall: the rows to send to each rank.
+    launch: Callable[[], None]  # graph_replay: launches the graph.
 
     # What the engine adds.
+    modes: tuple[str, ...] = ()
     fence: Ordering | None = None  # If it has CUDA tensors; then `done` means queued.
     keeps_name = False  # Its name stays in use until the caller has seen it finish.
     done = False
@@ -138,6 +145,10 @@ class Request:
         copy.digest = self.digest ^ hash64(repr(context).encode()) if context else self.digest
         copy.on_gpu, copy.direct, copy.layout = self.on_gpu, self.direct, self.layout
         return copy
+
+    def add_mode(self, mode: str) -> None:
+        self.modes += (mode,)
+        self.digest ^= hash64(mode.encode())
 
     @property
     def label(self) -> str:

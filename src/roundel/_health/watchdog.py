@@ -5,7 +5,7 @@ import threading
 from roundel._control.mailbox import Mailbox
 from roundel._control.plane import ControlPlane
 from roundel._engine.engine import Engine
-from roundel._engine.fault import Fault
+from roundel._engine.fault import Failure, Fault
 from roundel._health.faults import POLL, Faults
 from roundel._health.forming import Watched
 from roundel._health.stalls import Stalls
@@ -89,6 +89,8 @@ class Watchdog:
                 ):
                     return cause
             fault = Fault("lost", f"{who} lost a connection: {error}")
+        if isinstance(error, Failure):
+            fault = error.fault
         self.faults.declare(engine.number, fault)
         return fault
 

@@ -109,12 +109,10 @@ class Job:
         except BaseException:
             self.watchdog.remove_group(forming)
             raise
-        comm_stream = CommunicationStream(
-            self.rank_device,
-            Group(ranks, position, self.rank_table, self.settings, last_round_failed, fail),
-        )
+        group = Group(ranks, position, self.rank_table, self.settings, last_round_failed, fail)
+        comm_stream = CommunicationStream(self.rank_device, group, lambda: engine)
         executor = Executor(ranks, position, host, comm_stream, self.settings.fusion_threshold)
-        engine = Engine(number, ranks, position, executor, self.watchdog)
+        engine: Engine = Engine(number, ranks, position, executor, self.watchdog)
         self.watchdog.add_group(engine)
         # After this nobody needs the store, which may live in a rank that is about to exit.
         engine.call(Request(Spec("barrier"), FIRST_BARRIER))

@@ -6,7 +6,7 @@ On a GPU one Triton launch does it. The twins here serve every device and every 
 import functools
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
@@ -125,6 +125,13 @@ class Packer:
     """
 
     no_triton: str | None = None  # Why this packer stands in for Triton's.
+
+    def for_graph(self, upload: Callable[[Tensor], Tensor]) -> "Packer":
+        """The packer to use while a CUDA graph is being captured.
+
+        `upload` copies a table to the device at once, and keeps it for as long as the graph lives.
+        """
+        return self
 
     def scan(self, padded: PaddedList, nonfinite: Tensor) -> None:
         """Only check. Here the tensors may have any strides, dtypes and devices."""

@@ -10,7 +10,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -174,8 +174,18 @@ def _sendable(host: Tensor) -> Tensor:
     return host.pin_memory() if host.nbytes > _INLINE_BYTES else host
 
 
-def _upload(words: "array[int]", device: torch.device) -> Tensor:
-    return _sendable(torch.frombuffer(words, dtype=torch.int64)).to(device, non_blocking=True)
+class _Destination(NamedTuple):
+    """Where a launch goes. In a cache's key, it has a table filled, read and freed in one order."""
+
+    device: torch.device
+    stream: int
+    graph_upload: Callable[[Tensor], Tensor] | None  # See `Packer.for_graph`.
+
+    def upload(self, words: "array[int]") -> Tensor:
+        host = torch.frombuffer(words, dtype=torch.int64)
+        if self.graph_upload:
+            return self.graph_upload(host)
+        return _sendable(host).to(self.device, non_blocking=True)
 
 
 class _AddressCache:
@@ -185,19 +195,21 @@ class _AddressCache:
     row has to be cheap too: it overwrites the oldest, in the order of the stream.
     """
 
-    def __init__(self, count: int, device: torch.device) -> None:
+    def __init__(self, count: int, to: _Destination) -> None:
         self.lock = threading.Lock()  # Until a row is used. Two groups may be given one stream.
-        self._device = device
+        self._to = to
         self._rows: dict[tuple[int, ...], Tensor] = {}
         self._words = array("q", [0]) * count
         self._host = torch.frombuffer(self._words, dtype=torch.int64)
 
     def row(self, addresses: tuple[int, ...]) -> Tensor:
+        if self._to.graph_upload:  # A graph's rows must never be overwritten.
+            return self._to.upload(array("q", addresses))
         rows = self._rows
         if (row := rows.get(addresses)) is None:
             if len(rows) < _MOST_ROWS:
                 with torch.inference_mode(False):
-                    row = torch.empty_like(self._host, device=self._device)
+                    row = torch.empty_like(self._host, device=self._to.device)
             else:
                 row = rows.pop(next(iter(rows)))
             self._words[:] = array("q", addresses)
@@ -205,15 +217,12 @@ class _AddressCache:
         return row
 
 
-# `stream` is in the keys so that a table is filled, read and freed in one stream's order.
 @functools.lru_cache(maxsize=1024)
-def _table(
-    layout: Layout, block: int, device: torch.device, stream: int
-) -> tuple[Tensor, list[int], _AddressCache]:
+def _table(layout: Layout, block: int, to: _Destination) -> tuple[Tensor, list[int], _AddressCache]:
     """With it, each tensor's first block, followed by their number."""
     firsts = [0, *accumulate([-(-length // block) for length in layout.lengths])]
-    table = _upload(array("q", [*firsts[:-1], *layout.offsets, *layout.lengths]), device)
-    return table, firsts, _AddressCache(len(layout.lengths), device)
+    table = to.upload(array("q", [*firsts[:-1], *layout.offsets, *layout.lengths]))
+    return table, firsts, _AddressCache(len(layout.lengths), to)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -221,15 +230,14 @@ def _reduction_table(
     addresses: tuple[int, ...],
     how: Reduction,
     weights: tuple[float, ...],
-    device: torch.device,
-    stream: int,
+    to: _Destination,
 ) -> Tensor:
     numbers = array("d", [how.divisor, how.postscale])
     for weight in weights or [1.0] * len(addresses):
         numbers.extend((0.0, how.prescale * weight))
     words = array("q", numbers.tobytes())
     words[2::2] = array("q", addresses)
-    return _upload(words, device)
+    return to.upload(words)
 
 
 def _launcher(kernel: Any, variant: tuple[Any, ...], blocks: int, *arguments: Any) -> Any:
@@ -253,19 +261,18 @@ def _prepare(
     how: Reduction,
     weights: tuple[float, ...],
     spread: int | None,
-    device: torch.device,
-    stream: int,
+    to: _Destination,
 ) -> Callable[[tuple[int, ...], Tensor | None], None]:
     """A launch of `_move`, which is yet to be given the tensors' addresses and `nonfinite`."""
     offsets = layout.offsets
     block = _BLOCK_BYTES // max(layout.dtype.itemsize, dtype.itemsize)
-    table, firsts, rows = _table(layout, block, device, stream)
+    table, firsts, rows = _table(layout, block, to)
     head, tail = bisect_right(offsets, start) - 1, bisect_right(offsets, start + count - 1) - 1
     first = min(firsts[head] + (start - offsets[head]) // block, firsts[head + 1])
     end = min(firsts[tail] - (offsets[tail] - start - count) // block, firsts[tail + 1])
     if end <= first:
         return lambda addresses, nonfinite: None
-    tables = table, _reduction_table(flats, how, weights, device, stream)
+    tables = table, _reduction_table(flats, how, weights, to)
     unaligned = int(bool(start % ALIGNMENT) or any(address % 16 for address in flats))
     read, written = (layout.dtype, dtype) if packing else (dtype, layout.dtype)
     wide = tl.float64 if torch.float64 in (read, written) else tl.float32
@@ -273,7 +280,7 @@ def _prepare(
     op = how.op if len(flats) > 1 else "sum"
     numbers = spread or 0, len(offsets), len(flats), first, start, count, unaligned
     rest = *numbers, packing, _TYPES[read], _TYPES[written], wide, op, block
-    variant = device, packing, read, written, op, spread is None
+    variant = to.device, packing, read, written, op, spread is None
     word = None if spread is None else torch.int32  # Here a dtype stands for a tensor.
     launch = _launcher(_move, variant, end - first, *tables, torch.int64, word, *rest)
 
@@ -281,47 +288,55 @@ def _prepare(
         with rows.lock:
             # Triton would ask the driver about each tensor, and takes an address on trust.
             at = map(Tensor.data_ptr, (*tables, rows.row(addresses)))
-            launch(*at, nonfinite, *rest, stream=stream)
+            launch(*at, nonfinite, *rest, stream=to.stream)
 
     return move
-
-
-def _move_all(
-    packing: bool,
-    padded: PaddedList,
-    start: int,
-    flats: Sequence[Tensor],
-    how: Reduction,
-    weights: Sequence[float],
-    nonfinite: Tensor | None,
-) -> None:
-    flat = flats[0]
-    if count := flat.numel():
-        dtype, device = flat.dtype, flat.device
-        nonfinite = None if dtype == torch.uint8 else nonfinite
-        _prepare(
-            packing, padded.layout, start,
-            tuple(map(Tensor.data_ptr, flats)), count, dtype, how, tuple(weights),
-            None if nonfinite is None else nonfinite.dim(), device, _current_stream(device.index),
-        )(padded.addresses(), nonfinite)  # fmt: skip
 
 
 class TritonPacker(Packer):
     """The tensors' device must be current."""
 
+    def __init__(self, graph_upload: Callable[[Tensor], Tensor] | None = None) -> None:
+        self._graph_upload = graph_upload
+
+    def for_graph(self, upload: Callable[[Tensor], Tensor]) -> Packer:
+        return TritonPacker(upload)
+
+    def _destination(self, device: torch.device) -> _Destination:
+        return _Destination(device, _current_stream(device.index), self._graph_upload)
+
+    def _move_all(
+        self,
+        packing: bool,
+        padded: PaddedList,
+        start: int,
+        flats: Sequence[Tensor],
+        how: Reduction,
+        weights: Sequence[float],
+        nonfinite: Tensor | None,
+    ) -> None:
+        flat = flats[0]
+        if count := flat.numel():
+            nonfinite = None if flat.dtype == torch.uint8 else nonfinite
+            _prepare(
+                packing, padded.layout, start,
+                tuple(map(Tensor.data_ptr, flats)), count, flat.dtype, how, tuple(weights),
+                None if nonfinite is None else nonfinite.dim(), self._destination(flat.device),
+            )(padded.addresses(), nonfinite)  # fmt: skip
+
     def scan(self, padded: PaddedList, nonfinite: Tensor) -> None:
         dtype, device = padded.dtype, padded.tensors[0].device
         if not has_kernel(dtype, dtype, copying=False):
             return super().scan(padded, nonfinite)
-        block, stream = _BLOCK_BYTES // dtype.itemsize, _current_stream(device.index)
-        table, firsts, _ = _table(padded.layout, block, device, stream)
+        block, to = _BLOCK_BYTES // dtype.itemsize, self._destination(device)
+        table, firsts, _ = _table(padded.layout, block, to)
         if firsts[-1]:
             # Not from the cache, since any thread may scan, and its rows would stay for good among
             # the caller's gradients.
-            addresses = _upload(array("q", padded.addresses()), device)
+            addresses = to.upload(array("q", padded.addresses()))
             numbers = nonfinite.dim(), len(padded.tensors), _TYPES[dtype], block
             arguments = table, addresses, nonfinite, *numbers
-            _launcher(_scan, (device, dtype), firsts[-1], *arguments)(*arguments, stream=stream)
+            _launcher(_scan, (device, dtype), firsts[-1], *arguments)(*arguments, stream=to.stream)
 
     def pack(
         self,
@@ -332,7 +347,7 @@ class TritonPacker(Packer):
         nonfinite: Tensor | None = None,
     ) -> None:
         if has_kernel(source.dtype, flat.dtype, how == COPY):
-            _move_all(True, source, start, [flat], how, (), nonfinite)
+            self._move_all(True, source, start, [flat], how, (), nonfinite)
         else:
             super().pack(source, start, flat, how, nonfinite)
 
@@ -346,6 +361,6 @@ class TritonPacker(Packer):
         nonfinite: Tensor | None = None,
     ) -> None:
         if has_kernel(target.dtype, flats[0].dtype, how == COPY and len(flats) == 1):
-            _move_all(False, target, start, flats, how, weights, nonfinite)
+            self._move_all(False, target, start, flats, how, weights, nonfinite)
         else:
             super().unpack(target, start, flats, how, weights, nonfinite)

@@ -32,6 +32,11 @@ def needs_one_stage(how: Reduction, dtype: torch.dtype) -> bool:
     return exact and how.op == "sum" and (how.divisor != 1 or how.postscale != 1)
 
 
+def narrows(how: Reduction, target: torch.dtype) -> bool:
+    """Whether the reduction's compression makes the data any narrower."""
+    return bool(how.wire) and how.op == "sum" and target.is_floating_point and target.itemsize > 2
+
+
 class Hierarchy:
     """One rank's view of `nodes`, each a list of ranks."""
 
@@ -60,7 +65,7 @@ def plan_stages(
 ) -> Stages:
     """`sizes` has the number of ranks in each node, of which this rank's is number `node`."""
     wire = target
-    if how.op == "sum" and how.wire and target.is_floating_point and target.itemsize > 2:
+    if how.wire and narrows(how, target):
         wire = how.wire
     elif how.op == "product" and target in HALF_TYPES:
         wire = torch.float32

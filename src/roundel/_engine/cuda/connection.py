@@ -12,20 +12,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from roundel._engine.cuda import startup
+from roundel._engine.cuda.progress import Progress
+from roundel._engine.fault import Failure
 from roundel._errors import name_ranks
 from roundel._kernels.packers import fused_packer
 from roundel._kernels.packing import Packer
 from roundel._log import log
+from roundel._rendezvous import addresses
 from roundel._rendezvous.ranks import RankTable
-from roundel._rendezvous.rendezvous import watched
 from roundel._settings import Settings
 from roundel._transport.base import HostTransport, Transport
-from roundel._transport.cuda import nccl
+from roundel._transport.cuda import driver, nccl
 from roundel._transport.cuda.channels import SharedChannel
 from roundel._transport.cuda.ipc import SharedGpu
-from roundel._transport.cuda.route import DeviceRoute
 from roundel._transport.cuda.staged import Staged
-from roundel._transport.cuda.topology import Topology
+from roundel._transport.cuda.topology import Links, Topology
 
 _TICK = 0.1
 _DRAIN_SECONDS = 5.0  # Seconds for a stream to run dry once its waits have been ended.
@@ -36,8 +38,13 @@ class Group(NamedTuple):
     position: int
     rank_table: RankTable
     settings: Settings
-    stranded: Callable[[], bool]  # Whether a peer will never do its part of a finished round.
+    last_round_failed: Callable[[], bool]  # Whether a peer will never do its part of it.
     fail: Callable[[ConnectionError], None]  # Ends the group.
+
+
+class Routes(NamedTuple):
+    usual: Transport  # That of ROUNDEL_GPU_ALGORITHM.
+    ordered: Transport
 
 
 class GpuInfo(NamedTuple):
@@ -77,21 +84,29 @@ def _warn_once(text: str, detail: str) -> None:
 
 class Connection:
     """The host returns from an operation before the GPU has done it, so a peer can be lost while
-    only the GPU waits for it. A thread watches for that, and ends the waits.
+    only the GPU waits for it. A thread watches for that and for stalls, and ends the waits.
     """
 
     def __init__(self, group: Group, stream: torch.cuda.Stream) -> None:
         self.name = "host memory"  # What carries the data.
+        self.routes: Routes | None = None  # Once it is open.
+        self.capturable = False  # Whether an operation is nothing but work on the stream.
+        self.sums_in_order = False  # Whether it is known that no sum's bits depend on fusion.
         self.nonfinite: Tensor | None = None
         self._group = group
         self._stream = stream
+        self._who = f"rank {group.ranks[group.position]}"
+        if len(group.rank_table.hosts) > 1:
+            self._who += f" (on {group.rank_table.infos[group.ranks[group.position]].host})"
+        self.progress = Progress(group.settings, f"the GPU of {self._who}")
         self._shared: SharedGpu | None = None
-        self._communicator: nccl.Communicator | None = None
+        self._communicators: list[nccl.Communicator] = []
         self._busy = self._aborted = self._interrupted = self._severed = False
         self._closing = threading.Event()
         self._monitor = threading.Thread(target=self._watch, name="roundel-gpu", daemon=True)
+        self._monitor.start()
 
-    def open(self, host: HostTransport) -> Transport:
+    def _open(self, host: HostTransport) -> Routes:
         """Called by every rank together, with the stream current."""
 
         def tell(value: Any) -> list[Any]:
@@ -113,12 +128,10 @@ class Connection:
             shared_channel, problems = self._share(topology, shape, tell)
         if problem := next(filter(None, problems), None):
             self._warn("CUDA tensors go through host memory, which is slower: %s", problem)
-            return Staged(host, position)
+            self.sums_in_order = True
+            return Routes(*[Staged(host, position)] * 2)
         if topology.needs_nccl:
             self._connect(topology, tell)
-        send_recv: Any = self._communicator and self._communicator.send_recv
-        if self._shared or self._communicator:
-            self._monitor.start()
 
         # All or none, since the twin may round a quotient differently.
         packer = fused_packer(device)
@@ -129,8 +142,15 @@ class Connection:
             self.nonfinite = torch.zeros((), dtype=torch.int32, device=device)
         self.name = topology.name
         log.debug("%s: CUDA tensors on %s go by %s", name_ranks(ranks), device, self.name)
-        channel, levels = topology.channels(position, shared_channel, send_recv, device, shape[1])
-        return DeviceRoute(channel, levels, packer, topology.needs_nccl, self.nonfinite)
+        self.capturable = not topology.needs_ipc
+        self.sums_in_order = topology.needs_ipc or not topology.needs_nccl
+        everyone, of_host = [*self._communicators, None, None][:2]
+        links = Links(shared_channel, everyone, of_host, device, shape[1])
+        usual, ordered = (
+            topology.route(position, links, algorithm, packer, self.nonfinite)
+            for algorithm in (settings.gpu_algorithm, "ordered")
+        )
+        return Routes(usual, ordered)
 
     def _warn(self, text: str, detail: str) -> None:
         if self._group.position == 0:
@@ -169,32 +189,36 @@ class Connection:
         return shared_channel, problems
 
     def _connect(self, topology: Topology, tell: Callable[[Any], list[Any]]) -> None:
-        ranks, position, rank_table, *_ = self._group
-        nccl.listen_at(rank_table.infos[ranks[position]].address)
-        unique_id = tell(None if position else nccl.new_unique_id())[0]
-        gpu = topology.gpu_of(position)
-        if position == topology.gpus[gpu][0]:
-            self._communicator = watched(
-                lambda: nccl.Communicator(unique_id, gpu, len(topology.gpus), self._stream),
-                self._check,
-            )
+        ranks, position, rank_table, settings, *_ = self._group
+        # A job on one host stays off the network, and an interface that the user named is obeyed.
+        address = rank_table.infos[ranks[position]].address
+        chosen = settings.gloo_iface or addresses.is_loopback(address)
+        algorithm, timeout = settings.gpu_algorithm, settings.start_timeout
+        try:
+            with nccl.preferring(addresses.interface_of(address) if chosen else None):
+                startup.connect(topology, position, algorithm, timeout, tell, self._communicators)
+        except ConnectionError as error:
+            raise startup.could_not_connect(self._who, error) from None
 
     def _check(self) -> None:
         if self._aborted or self._severed:
             raise ConnectionError("the GPU's transport was aborted")
 
-    def operate(self, work: Callable[[], None]) -> None:
-        """`work` queues everything for one batch."""
+    def operate(self, host: HostTransport, work: Callable[[Routes], None]) -> None:
+        """`work` queues everything for one batch. The first call opens the connection."""
         self._busy = True
         try:
             self._check()
-            work()
+            self.routes = self.routes or self._open(host)
+            work(self.routes)
             if self._shared:
                 self._shared.finish()
             if self._severed:
                 self._check()
-        except BaseException:
+        except BaseException as error:
             self._interrupted = True
+            if isinstance(error, nccl.ConnectTimeout):
+                raise startup.could_not_connect(self._who, error) from None
             raise
         finally:
             self._busy = False
@@ -207,24 +231,40 @@ class Connection:
             shared.abort()
 
     def _watch(self) -> None:
-        shared, communicator = self._shared, self._communicator
+        with contextlib.suppress(OSError, RuntimeError):
+            torch.cuda.set_device(self._stream.device)
+            driver.ignore_captures()
         while not self._closing.wait(_TICK):
-            if communicator and (trouble := communicator.trouble()):
-                self._group.fail(ConnectionError(trouble))
-                self._interrupted = True
-            self._severed = self._severed or self._interrupted or self._group.stranded()
-            if self._severed and shared:  # Again and again, since peers' streams also write there.
-                shared.release()
-            if self._severed and communicator:
-                communicator.abort()
+            if self.routes and not self._severed:
+                self._look_for_trouble()
+            self._severed = self._severed or self._interrupted or self._group.last_round_failed()
+            if self._severed:
+                self._end_waits()
+
+    def _look_for_trouble(self) -> None:
+        try:
+            for communicator in self._communicators:
+                communicator.poll()
+            with contextlib.suppress(RuntimeError):  # After an illegal access, every call fails.
+                if fault := self.progress.review(time.monotonic()):
+                    log.error("%s", fault.text)  # The program may make no further call.
+                    raise Failure(fault)
+        except ConnectionError as error:
+            self._group.fail(error)
+            self._interrupted = True
+
+    def _end_waits(self) -> None:
+        if self.routes and self._shared:  # Again and again, since peers' streams also write there.
+            self._shared.release()
+        for communicator in self._communicators:
+            communicator.abort()
 
     def close(self) -> None:
         """Wait until neither this GPU nor a peer needs anything of this rank, and free it all."""
-        if not self._monitor.is_alive():
-            return self._shared.close() if self._shared else None
+        shared = self._shared if self.routes else None
         began = intact = time.monotonic()
         with contextlib.suppress(RuntimeError):  # After an illegal access, every call fails.
-            while not self._stream.query() or (self._shared and self._shared.in_use()):
+            while not self._stream.query() or (shared and shared.in_use()):
                 now = time.monotonic()
                 intact = intact if self._severed else now
                 if now - intact > _DRAIN_SECONDS:  # Freeing memory would wait for the stream.
@@ -232,8 +272,10 @@ class Connection:
                 time.sleep(min((now - began) / 8, 0.01))
         self._closing.set()
         self._monitor.join(_DRAIN_SECONDS)
-        if self._communicator and not self._monitor.is_alive():
-            self._communicator.close()
+        for communicator in self._communicators:
+            communicator.abort() if self._interrupted else communicator.close()
+        for communicator in self._communicators:
+            communicator.join(_DRAIN_SECONDS)
         if self._shared:
             with torch.cuda.device(self._stream.device):
                 self._shared.close()

@@ -5,22 +5,27 @@ for it puts the stream that is current then behind it. The host waits for neithe
 """
 
 import contextlib
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from roundel._engine.cuda.connection import Connection, Group
+from roundel._engine.cuda import graphs
+from roundel._engine.cuda.connection import Connection, Group, Routes
 from roundel._engine.cuda.device import RankDevice, current_stream, using
-from roundel._engine.request import Request
+from roundel._engine.request import CAPTURING, DETERMINISTIC, Request
 from roundel._log import log
 from roundel._transport.base import HostTransport, Transport
+from roundel._transport.cuda import driver
 from roundel._transport.cuda.route import DeviceRoute
 
 
 class Fence:
     """The events around one request. Made on the thread that submits it."""
+
+    capture: graphs.Capture | None = None
 
     def __init__(
         self,
@@ -47,7 +52,7 @@ class Fence:
 
     def follow(self, request: Request) -> None:
         """Put the current stream behind the request, which has been queued or has failed."""
-        if self.done is None:
+        if self.done is None or (self.capture and self.capture.ended):
             return
         stream = current_stream(self.device.index)
         stream.wait_event(self.done)
@@ -73,48 +78,109 @@ class Fence:
 class CommunicationStream:
     """Nothing here touches CUDA until the group's first operation on a CUDA tensor."""
 
-    def __init__(self, rank_device: RankDevice, group: Group) -> None:
+    def __init__(
+        self, rank_device: RankDevice, group: Group, engine: Callable[[], graphs.Queue]
+    ) -> None:
         self.rank_device = rank_device
         self.connection: Connection | None = None
         self._group = group
+        self._engine = engine
+        self._always_ordered = group.settings.gpu_algorithm == "ordered"
         self._stream: torch.cuda.Stream | None = None
-        self._transport: Transport | None = None
+        # Captured operations have a stream apart, since a capture takes in all work on a stream.
+        self._capture_stream: torch.cuda.Stream | None = None
+        self._captured = 0
         self._unfinished: deque[Fence] = deque()
         self._spare_events: deque[torch.cuda.Event] = deque(maxlen=64)
         self._aborted = False
 
     @property
-    def route(self) -> DeviceRoute | None:
-        """The transport, if it is built and runs an operation without waiting for the GPU."""
-        route = self._transport
-        return route if isinstance(route, DeviceRoute) and not self._group.settings.debug else None
+    def is_prompt(self) -> bool:
+        """Whether the transport is built, and runs an operation without waiting for the GPU."""
+        routes = self.connection and self.connection.routes
+        return bool(
+            routes and isinstance(routes.usual, DeviceRoute) and not self._group.settings.debug
+        )
+
+    def may_fuse(self, request: Request) -> bool:
+        """Timing decides what is fused, so that must not change the bits of a result."""
+        if CAPTURING in request.modes:
+            return False
+        if self._always_ordered or DETERMINISTIC in request.modes:
+            return True
+        if request.spec.op in (None, "min", "max") or (
+            self.connection and self.connection.sums_in_order
+        ):
+            return True
+        return not any(d.is_floating_point or d.is_complex for _, d, _ in request.spec.forms)
 
     def admit(self, request: Request) -> None:
-        """Give a request on CUDA tensors its fence, on the thread that submits it."""
+        """Give a request on CUDA tensors its fence and its modes, on the thread that submits it."""
         tensors = request.inputs[:1] if request.layout else request.inputs or request.outputs
-        indices = [index for index in dict.fromkeys(map(Tensor.get_device, tensors)) if index >= 0]
-        device = self.rank_device.settle(indices[0])
+        indices = list(dict.fromkeys(map(Tensor.get_device, tensors)))
+        gpus = [index for index in indices if index >= 0]
+        device = self.rank_device.settle(gpus[0] if gpus else None)
+        visiting = any(index != device.index for index in gpus)
+        if (
+            request.spec.op
+            and not self._always_ordered
+            and torch.are_deterministic_algorithms_enabled()
+        ):
+            request.add_mode(DETERMINISTIC)
         with using(device.index):
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(
-                    f"{request.spec.kind} cannot be captured in a CUDA graph, because the ranks "
-                    "agree on it on the host. Call it outside the captured region."
-                )
+            capturing = torch.cuda.is_current_stream_capturing()
+        capture = self._capture(request, indices != [device.index]) if capturing else None
         try:
             spare = self._spare_events.pop()
         except IndexError:
             spare = None
-        request.fence = Fence(request, device, indices != [device.index], spare)
+        request.fence = fence = Fence(request, device, visiting, spare)
+        if capture:
+            fence.capture = capture
+            capture.submitted(request)
+
+    def _capture(self, request: Request, elsewhere: bool) -> graphs.Capture:
+        connection, reason = self.connection, None
+        if not (connection and connection.routes and self._stream):
+            reason = "its process set has not used the GPU yet. Warm up with one run before that"
+        elif not connection.capturable:
+            reason = f"its data goes by {connection.name}. Use NCCL, with a GPU for each rank"
+        elif elsewhere:
+            reason = f"it has tensors that are not on {self._stream.device}. Move them there"
+        else:
+            reason = driver.missing()
+        if reason or not self._stream:
+            raise RuntimeError(
+                f"{request.spec.kind} cannot be captured in a CUDA graph, because {reason}, "
+                "or call it outside the captured region."
+            )
+        request.add_mode(CAPTURING)
+        request.flags = None  # The host cannot read them.
+        return graphs.capture_of(self._engine(), self._stream)
 
     def run(
         self, batch: list[Request], host: HostTransport, work: Callable[[Transport], None]
     ) -> None:
         """As the driver: call `work` with the group's stream current, between the fences."""
-        device = self.rank_device.settle()
+        device, first = self.rank_device.settle(), batch[0]
         for request in batch:
             if request.fence is None and request.on_gpu:  # A stand-in, made on this thread.
                 request.fence = Fence(request, device, False)
         fences = [request.fence for request in batch if isinstance(request.fence, Fence)]
+        capture = fences[0].capture
+
+        def queue(routes: Routes) -> None:
+            for fence in fences:
+                stream.wait_event(fence.ready)
+                self._spare_events.append(fence.ready)  # The wait is for what it held then.
+            # The usual route would serve an alltoall inside a host by an allgather.
+            ordered = DETERMINISTIC in first.modes or first.spec.kind == "alltoall"
+            route = routes.ordered if ordered else routes.usual
+            if capture:
+                self._record(first, capture, route, work)
+            else:
+                work(route)
+
         # Not torch.cuda.stream(): on a new thread, leaving it would open a context on GPU 0.
         with using(device.index):
             if self._stream is None or self.connection is None:
@@ -123,19 +189,15 @@ class CommunicationStream:
                 if self._aborted:
                     self.connection.abort()
             stream, connection = self._stream, self.connection
-
-            def queue() -> None:
-                self._transport = self._transport or connection.open(host)
-                for fence in fences:
-                    stream.wait_event(fence.ready)
-                    self._spare_events.append(fence.ready)  # The wait is for what it held then.
-                work(self._transport)
-
+            if capture:
+                stream = self._capture_stream = self._capture_stream or torch.cuda.Stream(
+                    device, priority=-1
+                )
             previous = current_stream(device.index)
             torch.cuda.set_stream(stream)
             try:
-                connection.operate(queue)
-                if connection.nonfinite is not None:
+                connection.operate(host, queue)
+                if connection.nonfinite is not None and not capture:
                     _report_nonfinite(batch, connection.nonfinite)
             finally:
                 torch.cuda.set_stream(previous)
@@ -145,7 +207,24 @@ class CommunicationStream:
                 for request in batch:
                     if request.flags:
                         request.flags.written = done
-                self._hold(fences)
+                if not capture:
+                    connection.progress.add(first, done)
+                    self._hold(fences)
+
+    def _record(
+        self,
+        request: Request,
+        capture: graphs.Capture,
+        route: Transport,
+        work: Callable[[Transport], None],
+    ) -> None:
+        """Put an operation in the graph that is being captured."""
+        assert isinstance(route, DeviceRoute)
+        packer = route.packer.for_graph(capture.upload)
+        with driver.beside_capture():
+            work(dataclasses.replace(route, packer=packer, nonfinite=None))
+        self._captured += 1
+        capture.ran(request, self._captured)
 
     def _hold(self, fences: list[Fence]) -> None:
         """Keep the tensors of operations that nobody waits for, until the GPU is past them."""
@@ -164,8 +243,9 @@ class CommunicationStream:
             self.connection.abort()
 
     def close(self) -> None:
-        connection, self.connection, self._transport = self.connection, None, None
+        connection, self.connection = self.connection, None
         if connection and self._stream:
+            graphs.free_graphs(self._engine())
             connection.close()
             for fence in self._unfinished:
                 for tensor in (t for tensors in fence.held for t in tensors if t.is_cuda):

@@ -22,7 +22,7 @@ Starts are aligned, and the ranges of one outbox are equal or do not overlap.
 """
 
 Messages = list[tuple[Tensor, int]]
-"""Bytes, none of them empty, each with the peer that it goes to or comes from."""
+"""Flat tensors, none of them empty, each with the peer that it goes to or comes from."""
 
 SendRecv = Callable[[Messages, Messages], None]
 """Sends the first and receives the second, all at once. Messages between two peers keep order."""
@@ -48,7 +48,14 @@ class Channel(ABC):
     ) -> list[Tensor]:
         """What each rank has for this one, to be read before the next exchange; or put `into`."""
 
-    def scatter(self, fill: Fill, dtype: torch.dtype, counts: Sequence[int]) -> list[Tensor]:
+    def share(self, outbox: Tensor) -> list[Tensor]:
+        """Every rank's outbox. They are equally long."""
+        whole = 0, len(outbox)
+        return self.exchange(outbox, lambda a, b: whole)
+
+    def scatter(
+        self, fill: Fill, dtype: torch.dtype, counts: Sequence[int], op: str
+    ) -> list[Tensor]:
         """Split each rank's elements into `counts`, and return the terms of this rank's shard."""
         edges = [0, *accumulate(count * dtype.itemsize for count in counts)]
         outbox = self.outbox(edges[-1])

@@ -7,7 +7,6 @@ allocator cannot be shared under all of its settings.
 """
 
 import contextlib
-import importlib
 import mmap
 import os
 from types import SimpleNamespace
@@ -18,22 +17,11 @@ import torch
 from torch import Tensor
 
 from roundel._transport.cpu import segment
+from roundel._transport.cuda import driver
 from roundel._transport.cuda.channels import SharedChannel
 
-_DRIVER = "cuda.bindings.driver"
-_PEER_ACCESS, _DEVICE_MAP, _AT_LEAST = 1, 2, 0  # Flags of the driver's calls.
+_DEVICE_MAP, _AT_LEAST = 2, 0  # Flags of the driver's calls.
 _WRAP = 2**32  # Counters are compared in a circle.
-
-
-def _call(name: str, *arguments: Any) -> Any:
-    """Call the driver through NVIDIA's bindings, which PyTorch's CUDA wheels install."""
-    try:
-        status, *results = getattr(importlib.import_module(_DRIVER), name)(*arguments)
-    except (ImportError, RuntimeError) as error:  # An old driver lacks some functions.
-        raise OSError(f"{name}: {error}") from error
-    if status:
-        raise OSError(f"{name}: {status.name}")
-    return results[0] if results else None
 
 
 class SharedGpu:
@@ -55,11 +43,10 @@ class SharedGpu:
         self._reading = False
 
     def offer(self) -> dict[str, Any]:
-        self._context = _call("cuStreamGetCtx", self._stream.cuda_stream)
-        _call("cuCtxSetCurrent", self._context)
-        self._memory = _call("cuMemAlloc", self._shape[0] * self._shape[1])
-        self._undo.callback(_call, "cuMemFree", self._memory)
-        offer: dict[str, Any] = {"memory": _call("cuIpcGetMemHandle", self._memory).reserved.hex()}
+        driver.use_device_of(self._stream)
+        self._memory = driver.call("cuMemAlloc", self._shape[0] * self._shape[1])
+        self._undo.callback(driver.call, "cuMemFree", self._memory)
+        offer: dict[str, Any] = {"memory": driver.export_memory(self._memory).hex()}
         for file in ("segment", "counters") if self._rank == 0 else ():
             fd, offer[file] = segment.create(self._size, self._slot_bytes)
             self._undo.callback(os.close, fd)
@@ -73,18 +60,16 @@ class SharedGpu:
         with open(first["counters"]["path"], "r+b") as file:
             self._counters = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint32)
         pages = self._counters.ctypes.data
-        _call("cuMemHostRegister", pages, self._counters.nbytes, _DEVICE_MAP)
-        self._undo.callback(_call, "cuMemHostUnregister", pages)
-        self._counters_at = int(_call("cuMemHostGetDevicePointer", pages, 0))
+        driver.call("cuMemHostRegister", pages, self._counters.nbytes, _DEVICE_MAP)
+        self._undo.callback(driver.call, "cuMemHostUnregister", pages)
+        self._counters_at = int(driver.call("cuMemHostGetDevicePointer", pages, 0))
         self._signal()  # Not every platform lets a stream do this.
         slots = []
         for peer, offer in enumerate(offers):
             address = self._memory
             if peer != self._rank:
-                handle = importlib.import_module(_DRIVER).CUipcMemHandle()
-                handle.reserved = bytes.fromhex(offer["memory"])
-                address = _call("cuIpcOpenMemHandle", handle, _PEER_ACCESS)
-                self._undo.callback(_call, "cuIpcCloseMemHandle", address)
+                address = driver.import_memory(bytes.fromhex(offer["memory"]))
+                self._undo.callback(driver.call, "cuIpcCloseMemHandle", address)
             slots.append(self._wrap(int(address)))
         return SharedChannel(self._rank, slots, self._barrier)
 
@@ -99,9 +84,9 @@ class SharedGpu:
     def _signal(self) -> None:
         self._count = count = (self._count + 1) % _WRAP
         stream = self._stream.cuda_stream
-        _call("cuCtxSetCurrent", self._context)
+        driver.use_device_of(self._stream)
         for peer in self._peers:
-            _call("cuStreamWriteValue32", stream, self._counter(peer, self._rank), count, 0)
+            driver.call("cuStreamWriteValue32", stream, self._counter(peer, self._rank), count, 0)
 
     def _barrier(self) -> None:
         self._signal()
@@ -112,7 +97,7 @@ class SharedGpu:
         stream = self._stream.cuda_stream
         for peer in self._peers:
             counter = self._counter(self._rank, peer)
-            _call("cuStreamWaitValue32", stream, counter, self._count, _AT_LEAST)
+            driver.call("cuStreamWaitValue32", stream, counter, self._count, _AT_LEAST)
 
     def finish(self) -> None:
         """After an operation: have the stream tell the peers when it has read their outboxes."""

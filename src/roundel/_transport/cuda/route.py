@@ -1,12 +1,12 @@
 """The collectives on a device, written once over any channel.
 
-An allreduce is an all-to-all of shards, a sum in rank order, and an allgather. That moves as many
-bytes as a ring does, but sums half types in float32, and gives an element the same bits wherever
-it lies in a fused buffer. Where reading everything is cheap, each rank sums it all instead.
+This is the algorithm `ordered`. An allreduce is an all-to-all of shards, a sum in rank order, and
+an allgather. That sums half types in float32, and gives an element the same bits wherever it lies
+in a fused buffer. Where reading everything is cheap, each rank sums it all instead.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -16,9 +16,8 @@ from torch import Tensor
 
 from roundel._kernels.packing import ALIGNMENT, COPY, Packer, PaddedList, aligned
 from roundel._kernels.reduction import Reduction
-from roundel._transport.base import Counts
-from roundel._transport.cuda.channels import Channel, Fill
-from roundel._transport.hierarchy import Hierarchy, Stages, needs_one_stage, plan_stages
+from roundel._transport.cuda.channels import Channel, Fill, SendRecv
+from roundel._transport.hierarchy import Hierarchy, Stages, narrows, needs_one_stage, plan_stages
 from roundel._transport.tensor_list import as_bytes
 
 _ONE_EXCHANGE_BYTES = 2**19  # Up to this much read from peers, an exchange saved is worth more.
@@ -30,6 +29,7 @@ class Levels(NamedTuple):
     plan: Hierarchy
     within: Channel  # This rank's node.
     across: Channel | None  # Its rail, if it is on one.
+    send_recv: SendRecv | None  # If every rank can send to every other.
 
 
 def _shard(count: int, parts: int) -> int:
@@ -43,14 +43,27 @@ def _step(capacity: int, parts: int, *dtypes: torch.dtype) -> int:
 
 
 @lru_cache(maxsize=256)
-def _flat_stages(
+def flat_stages(
     how: Reduction, source: torch.dtype, target: torch.dtype, size: int, compress: bool
 ) -> Stages:
     """The stages of a reduction without a hierarchy."""
-    narrows = how.wire and how.op == "sum" and target.is_floating_point and target.itemsize > 2
-    if narrows and compress:
+    if compress and narrows(how, target):
         return plan_stages(how, source, target, [1] * size, 0)._replace(weights=())
     return Stages(COPY, source, (), how, how, target, None)
+
+
+def shard_chunks(
+    source: Tensor, counts: Sequence[int], channel: Channel, *dtypes: torch.dtype
+) -> Iterator[tuple[int, list[Tensor], list[int]]]:
+    """Split a reduce-scatter into chunks that fit an outbox.
+
+    Gives each one's offset in the shards, its piece of every shard, and their aligned lengths.
+    """
+    shards = source.view(-1).split_with_sizes(list(counts))
+    step = _step(channel.capacity, len(counts), *dtypes)
+    for at in range(0, max(counts), step):
+        pieces = [shard[at : at + step] for shard in shards]
+        yield at, pieces, [aligned(len(piece)) for piece in pieces]
 
 
 @dataclass
@@ -80,7 +93,7 @@ class DeviceRoute:
         if self.levels and not needs_one_stage(how, source.dtype):
             return self._allreduce_by_levels(source, target, how, flags)
         channel = self.channel
-        stages = _flat_stages(how, source.dtype, target.dtype, channel.size, self.compress)
+        stages = flat_stages(how, source.dtype, target.dtype, channel.size, self.compress)
         step = _step(channel.capacity, channel.size, stages.wire, stages.result) * channel.size
         for start in range(0, source.length, step):
             fill = partial(self._pack, source, start, stages.within, flags)
@@ -91,28 +104,32 @@ class DeviceRoute:
     ) -> None:
         """Reduce the `count` elements that each rank's `fill` gives, into `target` from `at` on."""
         wire, result, unpack = stages.wire, stages.result, self.packer.unpack
-        length = count * wire.itemsize
         # A result that is narrowed to travel has other bits, so then the length must not decide.
-        small = length * channel.size <= _ONE_EXCHANGE_BYTES and not stages.widen
-        if channel.free or channel.size <= 2 or small:
-            outbox = channel.outbox(length)
-            fill(own := outbox.view(wire))
-            terms = channel.exchange(outbox, lambda a, b: (0, length))
-            terms = [own if term is outbox else term.view(wire) for term in terms]
-            return unpack(target, at, terms, stages.whole, stages.weights)
-
+        # Nor does it between nodes, where bytes cost the most.
+        small = count * wire.itemsize * channel.size <= _ONE_EXCHANGE_BYTES
+        if channel.free or channel.size <= 2 or (small and not stages.widen and not self.levels):
+            return self._reduce_whole(channel, fill, count, stages, target, at)
         shard = _shard(count, channel.size)
-        terms = channel.scatter(fill, wire, [shard] * channel.size)
+        terms = channel.scatter(fill, wire, [shard] * channel.size, stages.whole.op)
         outbox = channel.outbox(shard * result.itemsize)
         unpack(PaddedList([outbox.view(result)]), 0, terms, stages.across, stages.weights)
         whole = channel.gather(outbox, [len(outbox)] * channel.size).view(result)
         unpack(target, at, [whole], stages.widen or COPY)
 
+    def _reduce_whole(
+        self, channel: Channel, fill: Fill, count: int, stages: Stages, target: PaddedList, at: int
+    ) -> None:
+        """As `_reduce`, in one exchange: every rank reads all of the data."""
+        outbox = channel.outbox(count * stages.wire.itemsize)
+        fill(own := outbox.view(stages.wire))
+        terms = [own if t is outbox else t.view(stages.wire) for t in channel.share(outbox)]
+        self.packer.unpack(target, at, terms, stages.whole, stages.weights)
+
     def _allreduce_by_levels(
         self, source: PaddedList, target: PaddedList, how: Reduction, flags: Tensor | None
     ) -> None:
         assert self.levels
-        (plan, within, across), dtype, unpack = self.levels, target.dtype, self.packer.unpack
+        (plan, within, across, _), dtype, unpack = self.levels, target.dtype, self.packer.unpack
         stages = plan.stages(how, source.dtype, dtype)
 
         def sum_in_node(terms: list[Tensor], flat: Tensor) -> None:
@@ -123,7 +140,7 @@ class DeviceRoute:
             shard = _shard(min(step, source.length - start), plan.rails)
             counts = [shard] * plan.rails + [0] * (within.size - plan.rails)
             fill = partial(self._pack, source, start, COPY, flags)
-            terms = within.scatter(fill, source.dtype, counts)
+            terms = within.scatter(fill, source.dtype, counts, how.op)
             outbox = within.outbox(counts[plan.index] * dtype.itemsize)
             if across:
                 own = PaddedList([outbox.view(dtype)])
@@ -132,27 +149,55 @@ class DeviceRoute:
             unpack(target, start, [whole.view(dtype)])
 
     def reducescatter(
-        self, sources: list[Tensor], counts: Counts, targets: list[Tensor], how: Reduction
+        self,
+        sources: list[Tensor],
+        counts: Sequence[Sequence[int]],
+        targets: list[Tensor],
+        how: Reduction,
     ) -> None:
-        for source, shares, target in zip(sources, counts, targets, strict=True):
-            self._reducescatter(source, shares, target, how)
+        run = self._reducescatter
+        if self.levels and self.levels.send_recv and not needs_one_stage(how, sources[0].dtype):
+            run = self._reducescatter_by_levels
+        for source, row, target in zip(sources, counts, targets, strict=True):
+            run(source, row, PaddedList([target]), how)
 
     def _reducescatter(
-        self, source: Tensor, counts: Sequence[int], target: Tensor, how: Reduction
+        self, source: Tensor, counts: Sequence[int], target: PaddedList, how: Reduction
     ) -> None:
         channel = self.channel
-        stages = _flat_stages(how, source.dtype, target.dtype, channel.size, self.compress)
-        shards = source.view(-1).split_with_sizes(list(counts))
-        step = min(_step(channel.capacity, channel.size, stages.wire), aligned(max(counts))) or 1
-        for at in range(0, max(counts), step):
-            pieces = PaddedList([shard[at : at + step] for shard in shards], stride=step)
-            fill = partial(self._pack, pieces, 0, stages.within, None)
-            terms = channel.scatter(fill, stages.wire, [step] * channel.size)
-            self.packer.unpack(PaddedList([target]), at, terms, stages.whole)
+        stages = flat_stages(how, source.dtype, target.dtype, channel.size, self.compress)
+        for at, pieces, lengths in shard_chunks(source, counts, channel, stages.wire):
+            fill = partial(self._pack, PaddedList(pieces), 0, stages.within, None)
+            if terms := channel.scatter(fill, stages.wire, lengths, how.op):
+                self.packer.unpack(target, at, terms, stages.whole)
 
-    def allgather(self, sources: list[Tensor], counts: Counts, targets: list[Tensor]) -> None:
-        for source, shares, target in zip(sources, counts, targets, strict=True):
-            self._allgather(source, shares, target)
+    def _reducescatter_by_levels(
+        self, source: Tensor, counts: Sequence[int], target: PaddedList, how: Reduction
+    ) -> None:
+        """In each node, a rank's agent reduces that rank's shard, and sends it there."""
+        assert self.levels and self.levels.send_recv
+        (plan, within, _, _), rank = self.levels, self.channel.rank
+        stages, served = plan.stages(how, source.dtype, target.dtype), plan.served[plan.index]
+        for at, pieces, lengths in shard_chunks(source, counts, within, source.dtype, stages.wire):
+            by_agent = PaddedList([pieces[r] for ranks in plan.served for r in ranks])
+            totals = [sum(lengths[r] for r in ranks) for ranks in plan.served]
+            fill = partial(self._pack, by_agent, 0, COPY, None)
+            sums = source.new_empty(totals[plan.index], dtype=stages.wire)
+            if terms := within.scatter(fill, source.dtype, totals, how.op):
+                self.packer.unpack(PaddedList([sums]), 0, terms, stages.within)
+            parts = dict(zip(served, sums.split([lengths[r] for r in served]), strict=True))
+            terms = list(sums.new_empty(len(plan.nodes), lengths[rank]).unbind())
+            terms[plan.node] = parts.pop(rank)
+            arrivals = [(t, plan.agent(n, rank)) for n, t in enumerate(terms) if n != plan.node]
+            sends = [(part, r) for r, part in parts.items() if len(part)]
+            self.levels.send_recv(sends, arrivals if lengths[rank] else [])
+            self.packer.unpack(target, at, terms, stages.whole, stages.weights)
+
+    def allgather(
+        self, sources: list[Tensor], counts: Sequence[Sequence[int]], targets: list[Tensor]
+    ) -> None:
+        for source, row, target in zip(sources, counts, targets, strict=True):
+            self._allgather(source, row, target)
 
     def _allgather(self, source: Tensor, counts: Sequence[int], target: Tensor) -> None:
         channel, own = self.channel, as_bytes(source)

@@ -1,18 +1,16 @@
 """Decides, from where a group's GPUs are, what carries its data."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from roundel._transport.cuda.channels import (
-    Channel,
-    MessageChannel,
-    RelayChannel,
-    SendRecv,
-    SharedChannel,
-)
-from roundel._transport.cuda.route import Levels
+from roundel._kernels.packing import Packer
+from roundel._transport.cuda.channels import Channel, MessageChannel, RelayChannel, SharedChannel
+from roundel._transport.cuda.nccl import Communicator
+from roundel._transport.cuda.nccl_route import CollectiveChannel, NcclRoute
+from roundel._transport.cuda.route import DeviceRoute, Levels
 from roundel._transport.hierarchy import Hierarchy
 
 _SLOT_RATIO = 256  # A GPU's outbox against a CPU's slot, which has to stay in cache.
@@ -26,11 +24,21 @@ def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
+class Links(NamedTuple):
+    """What one rank has been connected by."""
+
+    shared: SharedChannel | None  # The ranks on its GPU, if `needs_ipc`.
+    nccl: Communicator | None  # The first ranks of all GPUs, if it is one and `needs_nccl`.
+    host_nccl: Communicator | None  # The ranks of its host, if `needs_host_nccl`.
+    device: torch.device
+    capacity: int
+
+
 class Topology(NamedTuple):
     """Ranks on one GPU use CUDA IPC. The first rank on each GPU uses NCCL, if there are several."""
 
     gpus: list[list[int]]  # The ranks on each GPU.
-    hosts: list[list[int]] | None  # The ranks on each host, if an allreduce is to go by hosts.
+    hosts: list[list[int]]  # The ranks on each host.
     flat: bool  # Whether any hierarchy has been turned off.
 
     @classmethod
@@ -38,10 +46,7 @@ class Topology(NamedTuple):
         cls, gpus: Sequence[Hashable], hosts: Sequence[Hashable], hierarchical: bool | None
     ) -> "Topology":
         """From each rank's GPU and host, and ROUNDEL_HIERARCHICAL_ALLREDUCE."""
-        by_gpu, by_host = _grouped(gpus), _grouped(hosts)
-        # Where GPUs are shared, they are the lower level already.
-        hierarchical = hierarchical and 1 < len(by_host) < len(by_gpu) == len(gpus)
-        return cls(by_gpu, by_host if hierarchical else None, hierarchical is False)
+        return cls(_grouped(gpus), _grouped(hosts), hierarchical is False)
 
     @property
     def size(self) -> int:
@@ -56,13 +61,27 @@ class Topology(NamedTuple):
         return len(self.gpus) > 1
 
     @property
+    def has_two_levels(self) -> bool:
+        """Whether NCCL joins hosts of several GPUs. Shared GPUs are the lower level already."""
+        return 1 < len(self.hosts) < len(self.gpus) and not self.needs_ipc
+
+    @property
     def name(self) -> str:
         if self.needs_ipc:
             return "CUDA IPC under NCCL" if self.needs_nccl else "CUDA IPC"
-        return "NCCL by hosts" if self.hosts else "NCCL" if self.needs_nccl else "one rank"
+        if self.has_two_levels and not self.flat:
+            return "NCCL by hosts"
+        return "NCCL" if self.needs_nccl else "one rank"
 
     def gpu_of(self, rank: int) -> int:
         return next(number for number, ranks in enumerate(self.gpus) if rank in ranks)
+
+    def host_of(self, rank: int) -> list[int]:
+        return next(host for host in self.hosts if rank in host)
+
+    def needs_host_nccl(self, rank: int, algorithm: str) -> bool:
+        """Whether the ranks of this one's host need a communicator of their own."""
+        return self.has_two_levels and len(self.host_of(rank)) > 1 and algorithm != "ordered"
 
     def shared_shape(self, slot_bytes: int) -> tuple[int, int]:
         """How many outboxes a rank on a shared GPU has, and the bytes in any rank's outbox."""
@@ -70,33 +89,33 @@ class Topology(NamedTuple):
         least = 256 * self.size * (self.size if relayed else 1)  # An aligned shard for each rank.
         return 3 if relayed else 2, max(min(slot_bytes * _SLOT_RATIO, _LARGEST_OUTBOX), least)
 
-    def channels(
-        self,
-        rank: int,
-        shared_channel: SharedChannel | None,
-        send_recv: SendRecv,
-        device: torch.device,
-        capacity: int,
-    ) -> tuple[Channel, Levels | None]:
-        """The channel of all ranks, and the hierarchy if there is one.
-
-        `shared_channel` is that of this rank's GPU, if `needs_ipc`. `send_recv` numbers GPUs.
-        """
-
-        def by_messages(own: int, peers: Sequence[int]) -> MessageChannel:
-            return MessageChannel(peers.index(own), peers, send_recv, device, capacity)
-
+    def route(
+        self, rank: int, links: Links, algorithm: str, packer: Packer, nonfinite: Tensor | None
+    ) -> DeviceRoute:
+        """Ranks that share a GPU always use the algorithm `ordered`."""
+        shared, communicator, host_communicator, device, capacity = links
+        send_recv: Any = communicator and communicator.send_recv  # It numbers GPUs, not ranks.
         gpu, everyone = self.gpu_of(rank), range(len(self.gpus))
-        if shared_channel and not self.needs_nccl:
-            return shared_channel, None
-        if shared_channel:
-            across = None if shared_channel.rank else by_messages(gpu, everyone)
-            levels = Levels(Hierarchy(self.gpus, rank, 1), shared_channel, across)
-            relay = RelayChannel(levels.plan, shared_channel, send_recv)
-            return relay, None if self.flat else levels
-        if not self.hosts:
-            return by_messages(rank, everyone), None
-        plan = Hierarchy(self.hosts, rank, self.size)
-        within = by_messages(rank, self.hosts[plan.node])
-        across = by_messages(rank, plan.rail) if plan.rail else None
-        return by_messages(rank, everyone), Levels(plan, within, across)
+
+        def among(peers: Sequence[int], own: Communicator | None = None) -> Channel:
+            basics = peers.index(gpu), peers, send_recv, device, capacity
+            if not own or algorithm == "ordered":
+                return MessageChannel(*basics)
+            host = communicator if len(self.hosts) == 1 else host_communicator
+            return CollectiveChannel(*basics, own, host, list(map(peers.index, self.host_of(rank))))
+
+        if not self.needs_nccl:
+            return DeviceRoute(shared or among(everyone), None, packer, False, nonfinite)
+        if shared:
+            plan = Hierarchy(self.gpus, rank, 1)
+            levels = Levels(plan, shared, among(everyone) if communicator else None, None)
+            relay = RelayChannel(plan, shared, send_recv)
+            return DeviceRoute(relay, None if self.flat else levels, packer, True, nonfinite)
+        assert communicator
+        by_hosts = None
+        if self.has_two_levels and not self.flat:
+            plan = Hierarchy(self.hosts, rank, self.size)
+            within = among(self.host_of(rank), host_communicator)
+            by_hosts = Levels(plan, within, among(plan.rail) if plan.rail else None, send_recv)
+        basics = among(everyone, communicator), by_hosts, packer, True, nonfinite
+        return NcclRoute(*basics, communicator=communicator, algorithm=algorithm)
