@@ -95,7 +95,8 @@ def test_accumulated_passes_make_one_step_and_one_reduction(pair):
         before = engine.activity().settled
         fit(model, data(hvd.rank()))
         per_step = 2 if keras.backend.backend() == "torch" else 1  # Eager code votes first.
-        assert engine.activity().settled - before == 4 * per_step
+        replica_checks = 2  # In the first two steps.
+        assert engine.activity().settled - before == 4 * per_step + replica_checks
         reference.compile(keras.optimizers.Adam(0.05), "mse")
         fit(reference, data(), 4 * BATCH)
         assert_close(values(model, optimizer), values(reference, reference.optimizer))
@@ -260,8 +261,8 @@ def test_misuse_is_refused(pair):
         sgd = keras.optimizers.SGD()
         for call, words in [
             (lambda: hvd.DistributedOptimizer("sgd"), "takes a Keras 3 optimizer"),
-            (lambda: hvd.DistributedOptimizer(sgd, backward_passes_per_step=0), "1 or more"),
-            (lambda: hvd.DistributedOptimizer(sgd, op=hvd.Max), "not by max"),
+            (lambda: hvd.DistributedOptimizer(sgd, backward_passes_per_step=0), "at least 1"),
+            (lambda: hvd.DistributedOptimizer(sgd, op=hvd.Max), "Sum or Adasum, not max"),
             (
                 lambda: hvd.DistributedOptimizer(sgd, op=hvd.Sum, gradient_predivide_factor=2),
                 "needs op=Average",
