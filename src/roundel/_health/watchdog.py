@@ -8,6 +8,7 @@ from roundel._engine.engine import Engine
 from roundel._engine.fault import Failure, Fault
 from roundel._health.faults import POLL, Faults
 from roundel._health.forming import Watched
+from roundel._health.monitoring.monitoring import Monitoring
 from roundel._health.stalls import Stalls
 from roundel._log import log
 from roundel._rendezvous.polling import attempts
@@ -47,6 +48,8 @@ class Watchdog:
         if settings.timeline and settings.timeline != "DYNAMIC":
             resume = rendezvous.continues or was_begun(settings.timeline)
             self.timeline.start(settings.timeline, settings.timeline_mark_cycles, resume=resume)
+        self.monitoring = Monitoring(rank, rank_table, control, lambda: self.groups)
+        self.waited = self.monitoring.waited
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="roundel-watchdog", daemon=True)
         self._thread.start()
@@ -64,11 +67,18 @@ class Watchdog:
         reviewed_at = 0.0
         while not self._stopping:
             for event in self._control.events(POLL if self.faults.unsettled() else _TICK):
-                for part in (self.faults, self._stalls, self.mailbox, self.timeline):
+                for part in (
+                    self.faults,
+                    self._stalls,
+                    self.mailbox,
+                    self.timeline,
+                    self.monitoring,
+                ):
                     part.handle(event)
             if self._control.now - reviewed_at >= _TICK * 0.8:
                 reviewed_at = self._control.now
                 self.timeline.flush()
+                self.monitoring.review()
                 if fault := self._stalls.review(self.groups, self.faults.departures):
                     self.faults.declare(None, fault)
             self._abort_failed_groups()
@@ -112,4 +122,5 @@ class Watchdog:
         self._stopping = True
         self._control.interrupt()
         self._thread.join()
+        self.monitoring.close()
         self.faults.leave_job(self._rounds(), how)

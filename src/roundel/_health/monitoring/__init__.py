@@ -1,0 +1,1 @@
+"""Watches a job that is running: names its slow rank, and answers `roundel top`."""
