@@ -8,6 +8,7 @@
 #include <new>
 
 #include "collectives.h"
+#include "dlpack.h"
 #include "finite.h"
 #include "heartbeat.h"
 
@@ -15,7 +16,7 @@ namespace roundel {
 namespace {
 
 // Raise it with any change to a call or a packed layout; native.py refuses another number.
-constexpr int kInterface = 3;
+constexpr int kInterface = 4;
 
 // Reads positional arguments in turn. After a bad one, `ok` is false and an exception is set.
 class Arguments {
@@ -364,6 +365,22 @@ PyObject* module_first_non_finite(PyObject*, PyObject* const* args, Py_ssize_t g
   return PyLong_FromSize_t(index);
 }
 
+PyObject* module_form_of(PyObject*, PyObject* const* args, Py_ssize_t given) {
+  if (!Arguments(args, given, 2).ok) return nullptr;
+  auto* interface = static_cast<dlpack::Interface*>(PyCapsule_GetPointer(args[0], dlpack::kCapsuleName));
+  if (!interface) return nullptr;
+  dlpack::Tensor tensor;
+  if (interface->major != 1 || !interface->describe || interface->describe(args[1], &tensor)) {
+    PyErr_Clear();
+    Py_RETURN_NONE;
+  }
+  constexpr int kMostAxes = 16;
+  if (tensor.axes > kMostAxes || !dlpack::is_contiguous(tensor)) Py_RETURN_NONE;
+  int64_t form[3 + kMostAxes] = {tensor.device_type, tensor.device_index, tensor.dtype};
+  for (int axis = 0; axis < tensor.axes; ++axis) form[3 + axis] = tensor.shape[axis];
+  return PyBytes_FromStringAndSize(reinterpret_cast<char*>(form), (3 + tensor.axes) * sizeof *form);
+}
+
 PyObject* module_segment_bytes(PyObject*, PyObject* const* args, Py_ssize_t given) {
   Arguments a(args, given, 2);
   uint64_t size = a.number(), slot_bytes = a.number();
@@ -413,6 +430,7 @@ PyMethodDef heartbeat_methods[] = {
 PyMethodDef module_methods[] = {
     FAST("reduce", module_reduce),
     FAST("first_non_finite", module_first_non_finite),
+    FAST("form_of", module_form_of),
     FAST("segment_bytes", module_segment_bytes),
     {"isas", module_isas, METH_NOARGS, nullptr},
     {"isa", module_isa, METH_NOARGS, nullptr},

@@ -23,6 +23,7 @@ from roundel._engine.direct import direct_call
 from roundel._engine.request import Context, Request, Spec
 from roundel._kernels import native
 from roundel._kernels.flags import Flags
+from roundel._kernels.native import form_of
 from roundel._kernels.packing import PaddedList
 
 _DTYPE = attrgetter("dtype")
@@ -163,11 +164,10 @@ def recall(
     """
     if is_dynamo_compiling() or type(tensor) is not Tensor or tensor.requires_grad:
         return None
+    if not (engine := process_set._engine) or not (form := form_of(tensor)) or tensor.is_neg():
+        return None
+    key = verb, form, options
     try:
-        engine = process_set._engine
-        if not (engine and tensor.is_contiguous() and tensor.data_ptr()) or tensor.is_neg():
-            return None
-        key = verb, tensor.shape, tensor.dtype, tensor.get_device(), options
         found: RepeatedCall | tuple[Any, ...] = engine.repeated.get(key, key)
     except (RuntimeError, TypeError):  # The ordinary call has words for whatever this is.
         return None

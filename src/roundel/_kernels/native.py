@@ -1,15 +1,16 @@
 """Loads the native core, and packs arguments for it."""
 
+import functools
 import struct
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 
 import torch
 
 from roundel._kernels.reduction import Reduction
 
-_INTERFACE = 3
+_INTERFACE = 4
 
 missing: str | None = None
 """Why the core cannot be used, or None if it can."""
@@ -29,6 +30,16 @@ DTYPES = {getattr(torch, name): code for code, name in enumerate(_NAMES.split())
 _OPS = {"sum": 0, "min": 1, "max": 2, "product": 3}
 _KINDS = {"allreduce": 0, "broadcast": 1, "allgather": 2}
 _REDUCTION = struct.Struct("iiiidd")
+
+form_of: Callable[[torch.Tensor], bytes | None] = (
+    (lambda tensor: None)
+    if missing
+    else functools.partial(core.form_of, torch.Tensor.__dlpack_c_exchange_api__)
+)
+"""A key for a tensor's device, dtype and shape, which is quicker to get than any two of them.
+
+It is None unless the tensor is contiguous and has elements in memory, and without the core.
+"""
 
 
 def reduction(how: Reduction, source: torch.dtype, target: torch.dtype) -> bytes:
