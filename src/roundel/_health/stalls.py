@@ -70,7 +70,7 @@ class Stalls:
         activities = {number: group.activity() for number, group in groups.items()}
         since = self._stalled_since(activities)
         stalled = bool(since) and now - min(since.values()) >= _REPORT_AFTER
-        report = self._report(groups, activities) if stalled else None
+        report = self._report(groups, activities, now - min(since.values())) if stalled else None
         if report != self._reports.get(self._rank):
             self._keep(self._rank, report)
             self._control.broadcast({"kind": "stall", "report": report})
@@ -97,7 +97,9 @@ class Stalls:
                 self._progress[number] = activity.settled, at
         return {number: at for number, (_, at) in self._progress.items()}
 
-    def _report(self, groups: Mapping[int, Watched], activities: Mapping[int, Activity]) -> Report:
+    def _report(
+        self, groups: Mapping[int, Watched], activities: Mapping[int, Activity], seconds: float
+    ) -> Report:
         waiting = {}
         for number, activity in activities.items():
             among = f" among {name_ranks(groups[number].ranks)}" if number else ""
@@ -109,7 +111,7 @@ class Stalls:
                 str(n): {"ranks": [*groups[n].ranks], "settled": a.settled, "pending": [*a.pending]}
                 for n, a in activities.items()
             },
-            "blocked": bool(waiting) and stacks.all_blocked(waiting, self._submitters),
+            "blocked": bool(waiting) and stacks.all_blocked(waiting, self._submitters, seconds),
             "waits": sorted(waiting.values()),
         }
 
