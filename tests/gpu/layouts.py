@@ -77,3 +77,15 @@ class Standing:
 def delay(seconds=0.3):
     """Keep the current stream busy."""
     torch.cuda._sleep(int(seconds * 2e9))
+
+
+def captured(function, warm_up=1):
+    """A graph of `function`, and what it returned at the capture."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(warm_up):
+            function()
+    with torch.cuda.graph(graph, stream=stream):
+        result = function()
+    return graph, result

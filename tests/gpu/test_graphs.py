@@ -10,21 +10,10 @@ from torch import nn
 
 import roundel
 from tests.gpu import layouts
+from tests.gpu.layouts import captured
 from tests.support.ranks import Ended
 
 pytestmark = pytest.mark.gpu
-
-
-def captured(function, warm_up=1):
-    """A graph of `function`, and what it returned at the capture."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(warm_up):
-            function()
-    with torch.cuda.graph(graph, stream=stream):
-        result = function()
-    return graph, result
 
 
 def test_a_replay_gives_what_the_call_would_or_the_capture_says_why_not(anywhere):
@@ -51,7 +40,8 @@ def test_a_replay_gives_what_the_call_would_or_the_capture_says_why_not(anywhere
         def with_one_unwaited():
             results = calls()
             handle = roundel.allreduce_async_(unwaited.fill_(1 + rank), op="max")
-            torch.cuda.is_current_stream_capturing() or handle.wait()
+            if not torch.cuda.is_current_stream_capturing():
+                handle.wait()
             return results
 
         name = layouts.transport()

@@ -9,15 +9,24 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import roundel
 from roundel._log import log
 from roundel._transport.cuda import nccl
-from tests.gpu.layouts import choose_gpu, delay
+from tests.gpu.layouts import captured, choose_gpu, delay
+from tests.support.c10d import default_group
 from tests.support.ranks import Ended
 
 pytestmark = pytest.mark.gpu
+
+
+def log_calls(folder):
+    """Have NCCL write a line for each call to a file."""
+    path = folder / str(roundel.rank())
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="COLL", NCCL_DEBUG_FILE=str(path))
+    return path
 
 
 def test_deterministic_mode_sums_in_rank_order_on_all_ranks_or_none(fresh):
@@ -40,9 +49,7 @@ def test_deterministic_mode_sums_in_rank_order_on_all_ranks_or_none(fresh):
 
 def test_a_training_step_opens_no_send_connection_inside_a_host(fresh_ranks, tmp_path):
     def work():
-        path = tmp_path / str(roundel.rank())
-        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="COLL", NCCL_DEBUG_FILE=str(path))
-        device = choose_gpu("abcd")
+        path, device = log_calls(tmp_path), choose_gpu("abcd")
         for dtype, options in (
             (torch.float32, {}),
             (torch.float32, {"compression": roundel.Compression.fp16}),
@@ -144,3 +151,23 @@ def test_work_that_stands_still_gets_the_warning_and_then_the_shutdown(fresh):
         r'(?s)allreduce "stuck" has stood still on the GPU of rank 0.*usual causes',
         job.run(work, timeout=60)[0],
     )
+
+
+def test_the_torch_distributed_back_end_uses_nccls_own_and_can_be_captured(fresh_ranks, tmp_path):
+    def work():
+        from torch.distributed.fsdp import fully_shard
+
+        rank, path = roundel.rank(), log_calls(tmp_path)
+        model = nn.Linear(8, 2, bias=False).to(choose_gpu("ab"))
+        with default_group("roundel"):
+            fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cuda", (2,)))
+            model(own := torch.full((8,), 1.0 + rank, device="cuda")).sum().backward()
+            assert model.weight.grad.full_tensor().tolist() == [[1.5] * 8] * 2
+            graph, _ = captured(lambda: dist.all_reduce(own, async_op=True).wait())
+            own.fill_(2 + rank)
+            graph.replay()
+            assert own.tolist() == [5] * 8
+        return set(re.findall(r"(\w+): opCount", path.read_text()))
+
+    for calls in fresh_ranks(2).run(work):
+        assert calls == {"AllGather", "AllReduce", "ReduceScatter"}

@@ -95,9 +95,9 @@ def test_a_nan_is_traced_to_its_rank_and_parameter(anywhere, options):
                 train(model, optimizer, [batch(step, torch.float32)[roundel.rank()]])
         return [call.args[1] for call in warning.call_args_list]
 
-    (message,), *silent = anywhere.run(work)
-    assert f'"3.bias" is not finite on rank {len(silent)}, in step 2' in message
-    assert not any(silent)
+    messages, *silent = anywhere.run(work)
+    assert len(messages) == (anywhere.size > 1) and not any(silent)  # Alone, nothing is sent.
+    assert all(f'"3.bias" is not finite on rank {len(silent)}, in step 2' in m for m in messages)
 
 
 def test_an_overflow_on_one_rank_makes_all_skip_the_step(anywhere):

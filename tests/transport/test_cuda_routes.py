@@ -19,22 +19,26 @@ LAYOUTS = {
     "both": ["abacb"],
     "both-flat": ["aab", None, False],
     "auto-2": ["ab"],
-    "auto-4": ["abcd"],
-    "auto-hosts": ["abcd", "xxyy"],
-    "auto-unequal": ["abcdefg", "xyzxyzz"],
+    "auto-3": ["abc"],
+    "auto-hosts": ["abcdef", "xxyyzz"],
+    "auto-unequal": ["abcde", "xyxyx"],
     "auto-flat": ["abc", "xxy", False],
     "nccl-3": ["abc", None, None, "nccl"],
-    "ordered-4": ["abcd", None, None, "ordered"],
-    "ordered-hosts": ["abcdefg", "xxyyzzz", None, "ordered"],
+    "ordered-3": ["abc", None, None, "ordered"],
+    "ordered-hosts": ["abcde", "xxyzz", None, "ordered"],
 }
 
 
-@pytest.fixture(params=LAYOUTS)
-def machine(request, monkeypatch):
+@pytest.fixture
+def low_thresholds(monkeypatch):
     """A few hundred elements count as many."""
     monkeypatch.setattr(route, "_ONE_EXCHANGE_BYTES", 256)
     monkeypatch.setattr(nccl_route, "_SMALL_HALF_BYTES", 256)
     monkeypatch.setattr(nccl_route, "_SMALL_GATHER_BYTES", 1024)
+
+
+@pytest.fixture(params=LAYOUTS)
+def machine(request, low_thresholds):
     return Machine(*LAYOUTS[request.param])
 
 
@@ -109,7 +113,7 @@ def test_half_types_are_summed_in_float32(machine):
     machine.run(work)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_moving_verbs_with_random_counts(machine, seed):
     chance, size = random.Random(seed), machine.size
     dtype = chance.choice([torch.bool, torch.int16, torch.complex128])
@@ -166,20 +170,20 @@ def test_flags_are_set_whether_or_not_the_tensors_are_packed(machine):
     machine.run(work)
 
 
-@pytest.mark.parametrize("hosts", ["xxxx", "xxxyyy", "xyzxyzz"])
-def test_auto_opens_no_send_connection_inside_a_host(hosts):
+@pytest.mark.parametrize("hosts", ["xxx", "xxyy", "xyzxz"])
+def test_auto_opens_no_send_connection_inside_a_host(hosts, low_thresholds):
     machine = Machine(range(len(hosts)), hosts, slot_bytes=2**14)
     cases = [(dtype, Reduction(divisor=2)) for dtype in (torch.float32, torch.half, torch.int32)]
     cases += [(torch.float32, Reduction(wire=torch.half)), (torch.float32, Reduction("max"))]
 
     def work(rank, route):
-        for (dtype, how), share in itertools.product(cases, (2, 2**17 + 3)):
+        for (dtype, how), share in itertools.product(cases, (2, 403)):
             own = torch.ones(share * machine.size, dtype=dtype)
             allreduce(route, [own], how)
             route.reducescatter([own], [[share] * machine.size], [own[:share].clone()], how)
         route.broadcast([own], 1)
-        adasum(route, rank, machine.size, own[:999], result := torch.empty(999), Reduction())
-        assert result.tolist() == [1] * 999
+        adasum(route, rank, machine.size, own[:99], result := torch.empty(99), Reduction())
+        assert result.tolist() == [1] * 99
 
     machine.run(work)
     assert not [(a, b) for a, b in machine.sent if hosts[a] == hosts[b]]

@@ -17,7 +17,7 @@ from roundel._transport.cuda.nccl import Communicator
 from roundel._transport.cuda.topology import Links, Topology
 
 _PER_HOST, _ELEMENTS = 8, 25 * 2**19  # A bucket of 25 MB in a half type.
-_CASES = {
+CASES = {
     "bfloat16 allreduce": (torch.bfloat16, Reduction()),
     "compressed float32 allreduce": (torch.float32, Reduction(wire=torch.float16)),
     "bfloat16 reduce-scatter": (torch.bfloat16, Reduction()),
@@ -45,15 +45,15 @@ class _Counter(Communicator):
                 raise ValueError(f"{name} between hosts is routed by NCCL, and cannot be counted.")
 
 
-def bytes_leaving(gpus: int, case: str, algorithm: str = "auto", elements: int = _ELEMENTS) -> int:
+def bytes_leaving(gpus: int, case: str, elements: int = _ELEMENTS) -> int:
     topology = Topology.of(range(gpus), [gpu // _PER_HOST for gpu in range(gpus)], None)
     _, capacity = topology.shared_shape(Settings().slot_bytes)
-    (dtype, how), total = _CASES[case], 0
+    (dtype, how), total = CASES[case], 0
     data = torch.empty(elements, dtype=dtype, device="meta")
     for rank in range(_PER_HOST):
         everyone = _Counter(rank, gpus)
         links = Links(None, everyone, _Counter(rank, _PER_HOST), data.device, capacity)
-        route = topology.route(rank, links, algorithm, _NoPacker(), None)
+        route = topology.route(rank, links, "auto", _NoPacker(), None)
         if case.endswith("allreduce"):
             route.allreduce([data], [data], how)
         else:
@@ -64,7 +64,7 @@ def bytes_leaving(gpus: int, case: str, algorithm: str = "auto", elements: int =
 
 def measure() -> list[Comparison]:
     results = []
-    for case in _CASES:
+    for case in CASES:
         for gpus in (16, 128, 1024):
             passes = 2 if case.endswith("allreduce") else 1
             ring = passes * (gpus - 1) / gpus * 2 * _ELEMENTS

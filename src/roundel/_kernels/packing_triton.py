@@ -288,7 +288,8 @@ def _prepare(
         with rows.lock:
             # Triton would ask the driver about each tensor, and takes an address on trust.
             at = map(Tensor.data_ptr, (*tables, rows.row(addresses)))
-            launch(*at, nonfinite, *rest, stream=to.stream)
+            flags = None if nonfinite is None else nonfinite.data_ptr()
+            launch(*at, flags, *rest, stream=to.stream)
 
     return move
 

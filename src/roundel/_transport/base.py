@@ -22,7 +22,8 @@ class Transport(Protocol):
         """Reduce each source into its target, which may be the same tensor.
 
         The sources share one dtype, and the targets one. An element's result must not depend
-        on which other tensors are in the list, because timing decides that.
+        on which other tensors are in the list, because timing decides that. NCCL's own sums are
+        the exception, so the engine never fuses them.
         """
 
     def reducescatter(

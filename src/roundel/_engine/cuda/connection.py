@@ -30,7 +30,7 @@ from roundel._transport.cuda.staged import Staged
 from roundel._transport.cuda.topology import Links, Topology
 
 _TICK = 0.1
-_DRAIN_SECONDS = 5.0  # Seconds for a stream to run dry once its waits have been ended.
+_DRAIN_SECONDS = 5.0  # For a stream to finish once its waits have been ended, and for NCCL to.
 
 
 class Group(NamedTuple):
@@ -101,7 +101,10 @@ class Connection:
         self.progress = Progress(group.settings, f"the GPU of {self._who}")
         self._shared: SharedGpu | None = None
         self._communicators: list[nccl.Communicator] = []
-        self._busy = self._aborted = self._interrupted = self._severed = False
+        self._busy = False  # An operation is being queued.
+        self._aborted = False  # No more will be.
+        self._interrupted = False  # One was queued only in part, so the peers cannot finish it.
+        self._severed = False  # The GPU's waits are being ended.
         self._closing = threading.Event()
         self._monitor = threading.Thread(target=self._watch, name="roundel-gpu", daemon=True)
         self._monitor.start()
@@ -273,7 +276,10 @@ class Connection:
         self._closing.set()
         self._monitor.join(_DRAIN_SECONDS)
         for communicator in self._communicators:
-            communicator.abort() if self._interrupted else communicator.close()
+            if self._interrupted:
+                communicator.abort()
+            else:
+                communicator.close()
         for communicator in self._communicators:
             communicator.join(_DRAIN_SECONDS)
         if self._shared:

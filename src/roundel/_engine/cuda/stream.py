@@ -106,11 +106,9 @@ class CommunicationStream:
         """Timing decides what is fused, so that must not change the bits of a result."""
         if CAPTURING in request.modes:
             return False
-        if self._always_ordered or DETERMINISTIC in request.modes:
+        if not request.spec.op or self._always_ordered or DETERMINISTIC in request.modes:
             return True
-        if request.spec.op in (None, "min", "max") or (
-            self.connection and self.connection.sums_in_order
-        ):
+        if self.connection and self.connection.sums_in_order:
             return True
         return not any(d.is_floating_point or d.is_complex for _, d, _ in request.spec.forms)
 
@@ -121,11 +119,8 @@ class CommunicationStream:
         gpus = [index for index in indices if index >= 0]
         device = self.rank_device.settle(gpus[0] if gpus else None)
         visiting = any(index != device.index for index in gpus)
-        if (
-            request.spec.op
-            and not self._always_ordered
-            and torch.are_deterministic_algorithms_enabled()
-        ):
+        has_choice = request.spec.op and not self._always_ordered
+        if has_choice and torch.are_deterministic_algorithms_enabled():
             request.add_mode(DETERMINISTIC)
         with using(device.index):
             capturing = torch.cuda.is_current_stream_capturing()
@@ -142,7 +137,7 @@ class CommunicationStream:
     def _capture(self, request: Request, elsewhere: bool) -> graphs.Capture:
         connection, reason = self.connection, None
         if not (connection and connection.routes and self._stream):
-            reason = "its process set has not used the GPU yet. Warm up with one run before that"
+            reason = "its process set has not used the GPU yet. Warm up with an ordinary call"
         elif not connection.capturable:
             reason = f"its data goes by {connection.name}. Use NCCL, with a GPU for each rank"
         elif elsewhere:
@@ -190,9 +185,8 @@ class CommunicationStream:
                     self.connection.abort()
             stream, connection = self._stream, self.connection
             if capture:
-                stream = self._capture_stream = self._capture_stream or torch.cuda.Stream(
-                    device, priority=-1
-                )
+                stream = self._capture_stream or torch.cuda.Stream(device, priority=-1)
+                self._capture_stream = stream
             previous = current_stream(device.index)
             torch.cuda.set_stream(stream)
             try:

@@ -38,12 +38,12 @@ class _HandleByValue(ctypes.Structure):
 
 @functools.cache
 def _api() -> Any:
+    if torch.version.hip:
+        return ctypes.CDLL("libamdhip64.so")
     try:
-        if torch.version.hip:
-            return ctypes.CDLL("libamdhip64.so")
         return importlib.import_module("cuda.bindings.driver")
     except ImportError as error:
-        raise OSError(f"{error} (pip install cuda-bindings)") from error
+        raise OSError(f"{error}. Install the package cuda-bindings") from error
 
 
 def missing() -> str | None:
