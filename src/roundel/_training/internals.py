@@ -1,5 +1,6 @@
 """Everything that the optimizer needs from PyTorch's private interfaces."""
 
+import functools
 import sys
 import threading
 import weakref
@@ -144,5 +145,8 @@ def unshared(tensors: Iterable[Tensor]) -> bool:
     return _most_users(tensors) == _SOLE_USER
 
 
-raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # Not in a CPU build.
-"""Identifies the stream on which work for the GPU of this index is being queued."""
+def stream_getter(device: int) -> Callable[[], object]:
+    """A quick function that identifies the current stream of this GPU. The CPU, -1, has none."""
+    if device < 0:
+        return type(None)
+    return functools.partial(torch._C._cuda_getCurrentRawStream, device)

@@ -55,6 +55,7 @@ class Bucket:
         self.entries = entries
         self.parameters = [entry.parameter for entry in entries]
         self.labels = tuple(entry.name for entry in entries)
+        self.devices = set(map(Tensor.get_device, self.parameters))
         self.unfrozen = frozenset(id(p) for p in self.parameters if p.requires_grad)
         self.axes = [(i, entry.axes) for i, entry in enumerate(entries) if entry.axes]
         self._permuted = [bool(entry.axes) for entry in entries]

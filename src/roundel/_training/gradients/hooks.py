@@ -20,36 +20,37 @@ from roundel._training.internals import graph_task
 class Countdown:
     """Sends each bucket as soon as one backward pass has made its last gradient.
 
-    It needs to hear only of the parameters in `awaited`, and of the next one while it holds a
-    `full` bucket.
+    Only the end of backward orders one device or CUDA stream after another. So the countdown
+    serves the device of the last layers alone, and stops if the current stream there changes.
     """
 
     def __init__(self, queues: Iterable[BucketQueue]) -> None:
+        early = [(queue, bucket) for queue in queues for bucket in queue.buckets.early]
+        self._device = min(early[0][1].devices)
+        # For each parameter, by `id`: those that its bucket still lacks, and that bucket.
         self.awaited: dict[int, tuple[set[int], BucketQueue, Bucket]] = {}
-        self.full: tuple[BucketQueue, Bucket] | None = None
-        self._stream: tuple[int, int] | None = None
-        for queue in queues:
-            for bucket in queue.buckets.early:
-                if queue.repeated.isdisjoint(bucket.unfrozen):
-                    entry = set(bucket.unfrozen), queue, bucket
-                    self.awaited.update(dict.fromkeys(bucket.unfrozen, entry))
+        self.held: tuple[BucketQueue, Bucket] | None = None  # It leaves at the next hook.
+        self.current_stream = internals.stream_getter(self._device)
+        self.stream = self.current_stream()
+        self._lock = threading.Lock()  # Autograd has a thread for each device.
+        for queue, bucket in early:
+            if bucket.devices == {self._device} and queue.repeated.isdisjoint(bucket.unfrozen):
+                entry = set(bucket.unfrozen), queue, bucket
+                self.awaited.update(dict.fromkeys(bucket.unfrozen, entry))
 
-    def arrive(self, parameter: Tensor) -> None:
-        device = parameter.get_device()
-        if self._stream != (stream := (device, 0 if device < 0 else internals.raw_stream(device))):
-            if self._stream:  # Only the end of backward orders one stream after another.
-                self.awaited, self.full = {}, None
-            self._stream = stream
-        if full := self.full:
-            self.full = None
-            full[0].send(full[1], early=True)
-        if entry := self.awaited.pop(key := id(parameter), None):
-            missing, queue, bucket = entry
-            missing.remove(key)
-            if missing:
-                return
-            if internals.has_other_hooks(parameter):  # They must find the gradient in its place.
-                self.full = queue, bucket
+    def catch_up(self, parameter: Tensor) -> None:
+        """Send the bucket that is held, or stop if the stream has changed."""
+        with self._lock:
+            held, self.held = self.held, None
+            if parameter.get_device() != self._device or self.current_stream() != self.stream:
+                self.awaited = {}
+            elif held:
+                held[0].send(held[1], early=True)
+
+    def send(self, queue: BucketQueue, bucket: Bucket, last: Tensor) -> None:
+        with self._lock:
+            if internals.has_other_hooks(last):  # They must find the gradient in its place.
+                self.held = queue, bucket
             else:
                 queue.send(bucket, early=True)
 
@@ -61,9 +62,14 @@ def _on_gradient(reference: "weakref.ref[BackwardHooks]", parameter: Tensor) -> 
         return
     if graph_task() != hooks._task:
         hooks._enter(parameter)
-    if (countdown := hooks._countdown) and (id(parameter) in countdown.awaited or countdown.full):
-        with hooks._lock:
-            countdown.arrive(parameter)
+    if not (countdown := hooks._countdown):
+        return
+    if countdown.held or countdown.current_stream() != countdown.stream:
+        countdown.catch_up(parameter)
+    if entry := countdown.awaited.pop(key := id(parameter), None):
+        entry[0].remove(key)
+        if not entry[0]:
+            countdown.send(entry[1], entry[2], parameter)
 
 
 class BackwardHooks(abc.ABC):

@@ -1,9 +1,9 @@
 """Follows an optimizer's backward passes and steps, and decides when its gradients are reduced."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
-from operator import attrgetter
-from types import NoneType
+from operator import attrgetter, is_not
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ from roundel._training.locality import locality_of, replicas_of
 from roundel._training.options import Options
 from roundel._training.parameters import Parameters
 
-_GRAD = attrgetter("grad")
+_GRAD, _IS_SET = attrgetter("grad"), functools.partial(is_not, None)
 _NO_SYNC_ADVICE = (
     "If this backward() is not a part of training, as in an evaluation, put it inside "
     "`with optimizer.no_sync():`."
@@ -245,7 +245,7 @@ class Tracker(BackwardHooks, registry.Member):
         if self._local:
             self._agree_on_overflow()
         self._reduced, self.parameters.added = True, []
-        self._had_gradients = bool(set(map(type, map(_GRAD, parameters))) - {NoneType})
+        self._had_gradients = any(map(_IS_SET, map(_GRAD, parameters)))
         self.edits.note(parameters, totals.optimizers_agree)
 
     def _report_skipped_step(self) -> None:
@@ -291,7 +291,7 @@ class Tracker(BackwardHooks, registry.Member):
             return True
         # The model's zero_grad() goes unseen, but it shows.
         grads = map(_GRAD, self.queues[0].buckets.parameters)
-        return self._had_gradients and set(map(type, grads)) == {NoneType}
+        return self._had_gradients and not any(map(_IS_SET, grads))
 
     def reduce_edits(self) -> None:
         """Reduce again if the script has changed the gradients since, and not alike everywhere."""
