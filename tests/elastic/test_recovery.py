@@ -11,7 +11,7 @@ import torch
 
 import roundel
 from roundel._launch.options import LaunchError
-from tests.elastic.training import check, train, worker
+from tests.elastic.training import build, check, loss_on, train, worker
 from tests.support.forked import run_elastic
 
 
@@ -45,6 +45,45 @@ def test_survivors_go_on_and_a_new_worker_takes_the_slot(hosts, victim, api):
     assert set(by_worker) == {0, 1, 2, 3} - {victim}
     assert by_worker[3]["slot"] == victim and by_worker[3]["resets"] == []
     assert by_worker[2]["slot"] == (0 if hosts else 2) and by_worker[2]["resets"][-1] == 3
+
+
+@pytest.mark.parametrize("killed_in", [2, 4], ids=["the step that adds it", "a later step"])
+def test_a_new_worker_comes_after_add_param_group(killed_in):
+    def start(seed):
+        model, _, _ = build(seed)
+        model[0].requires_grad_(False)
+        return model, torch.optim.Adam(model[2].parameters(), 0.01)
+
+    def step(model, optimizer, number):
+        if number == 2:
+            optimizer.add_param_group({"params": model[0].requires_grad_().parameters(), "lr": 0.1})
+        optimizer.zero_grad()
+        loss_on(model, [number % 50]).backward()  # The same on any number of ranks.
+        optimizer.step()
+
+    def work():
+        roundel.init()
+        model, optimizer = start(worker())
+        roundel.DistributedOptimizer(optimizer, model)
+
+        @roundel.elastic.run
+        def loop(state):
+            while state.last_steps < 3:
+                step(model, optimizer, state.steps)
+                at(killed_in, [1], kill)(state)
+                state.steps += 1
+                state.last_steps += state.steps > 5 and roundel.size() == 2
+                state.commit()
+                time.sleep(0.01)
+            return state.steps, model.state_dict()
+
+        return loop(roundel.elastic.TorchState(model, optimizer, steps=0, last_steps=0))
+
+    results, _ = run_elastic(work, 2, min_ranks=1)
+    model, optimizer = start(0)
+    for number in range(steps := results[0][0]):
+        step(model, optimizer, number)
+    torch.testing.assert_close(results, [(steps, model.state_dict())] * 2)
 
 
 def test_the_job_trains_on_fewer_while_a_host_cools_down():

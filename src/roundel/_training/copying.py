@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from roundel._collectives import start
+from roundel._collectives import staging, start
 from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._errors import MismatchError, RoundelError
@@ -95,6 +95,8 @@ def copy_tensors(
                 f'"{name}" belongs to a lazy module and has no values yet. '
                 "Run the model on one batch first."
             )
+        if tensor.layout == torch.strided:
+            staging.as_tensor(tensor, "broadcast")  # It refuses what has no checksum either.
         locality = locality_of(tensor)
         if locality is None and marked and tensor.layout == torch.strided:
             locality = marked.get(tensor.data_ptr())

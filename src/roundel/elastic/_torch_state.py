@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from roundel._collectives.objects import broadcast_object
@@ -113,7 +114,8 @@ class OptimizerStateHandler(StateDictHandler):
     def _outside_models(self) -> Named:
         inside, names = {id(p) for _, p in self.known()}, name_parameters(self.value, ())
         listed = (p for group in self.value.param_groups for p in group["params"])
-        return [(names[id(p)], p) for p in listed if id(p) not in inside and not locality_of(p)]
+        others = (p for p in listed if not (id(p) in inside or locality_of(p) or is_lazy(p)))
+        return [(names[id(p)], p) for p in others]
 
 
 class SamplerStateHandler(StateDictHandler):
