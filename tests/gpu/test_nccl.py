@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 import threading
 import time
 from unittest import mock
@@ -171,3 +172,27 @@ def test_the_torch_distributed_back_end_uses_nccls_own_and_can_be_captured(fresh
 
     for calls in fresh_ranks(2).run(work):
         assert calls == {"AllGather", "AllReduce", "ReduceScatter"}
+
+
+SURVIVORS = """
+import os, torch, roundel
+from tests.gpu.layouts import captured, choose_gpu
+
+roundel.init()
+tensor, pair = torch.ones(9, device=choose_gpu("abc")), roundel.add_process_set([0, 1])
+if roundel.rank() == 2:
+    from roundel._transport.cuda import nccl
+    nccl.Communicator = lambda *_: os._exit(0)
+try:
+    roundel.allreduce(tensor)
+except roundel.PeerLostError:
+    graph, total = captured(lambda: roundel.allreduce(tensor, op="sum", process_set=pair))
+    graph.replay()
+    print(total[0].item())
+"""
+
+
+def test_survivors_go_on_and_exit_with_an_aborted_communicator_and_a_living_graph(launch):
+    launcher = launch("roundel", "run", "-np", "3", sys.executable, "-c", SURVIVORS)
+    assert launcher.wait(timeout=90) == 0, launcher.stderr
+    assert launcher.stdout.count("2.0") == 2

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib.util
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from roundel._kernels.packers import fused_packer
 from roundel._kernels.packing import PaddedList
 from roundel._kernels.reduction import Reduction
 
+_PEER = "ProcessGroupNCCL"
 _PARTS = ("nccl", "step", "graph", "pack", "shared", "traffic")
 
 
@@ -70,11 +72,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def measure_nccl(turns: int) -> list[Comparison]:
-    """A blocking allreduce, until the call returns and until the GPU has finished."""
+    """A blocking allreduce, until the call returns and until the GPU has finished.
+
+    PyTorch's communicators are blocking unless it is told otherwise. Those cost the host less.
+    """
     timing.start_nccl()
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.blocking = 0
+    nonblocking = dist.new_group(pg_options=options)
     calls: dict[str, Callable[[torch.Tensor], object]] = {
         "Roundel": functools.partial(reducing.allreduce_, op="sum"),
-        "ProcessGroupNCCL": dist.all_reduce,
+        _PEER: dist.all_reduce,
+        "the same, nonblocking": functools.partial(dist.all_reduce, group=nonblocking),
     }
 
     def seconds(name: str, tensor: torch.Tensor) -> list[float]:
@@ -93,12 +102,16 @@ def measure_nccl(turns: int) -> list[Comparison]:
         tensor = torch.empty(megabytes * 2**18, device="cuda")
         times: dict[str, list[list[float]]] = {name: [] for name in calls}
         for turn in range(3 + 5 * turns):
-            for name in list(calls)[:: 1 if turn % 2 else -1]:
+            for name in random.Random(turn).sample(list(calls), len(calls)):
                 times[name].append(seconds(name, tensor))
         what = f"{megabytes} MB allreduce, {lifecycle.size()} ranks over NCCL"
-        for index, text in ((1, what), (0, "    the host's time for that call")):
-            medians = {n: statistics.median(t[index] for t in ts[3:]) for n, ts in times.items()}
-            results.append(Comparison.of(text, medians))
+        host, whole = (
+            {name: statistics.median(turn[i] for turn in own[3:]) for name, own in times.items()}
+            for i in range(2)
+        )
+        results.append(Comparison(what, whole["Roundel"], _PEER, whole[_PEER]))
+        ours = host.pop("Roundel")
+        results += [Comparison("    the host's time for it", ours, *peer) for peer in host.items()]
     dist.destroy_process_group()
     return results
 

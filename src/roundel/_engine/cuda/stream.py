@@ -96,11 +96,8 @@ class CommunicationStream:
 
     @property
     def is_prompt(self) -> bool:
-        """Whether the transport is built, and runs an operation without waiting for the GPU."""
-        routes = self.connection and self.connection.routes
-        return bool(
-            routes and isinstance(routes.usual, DeviceRoute) and not self._group.settings.debug
-        )
+        """Whether the transport is built, and queues an operation without waiting for anything."""
+        return self.connection is not None and self.connection.is_prompt
 
     def may_fuse(self, request: Request) -> bool:
         """Timing decides what is fused, so that must not change the bits of a result."""
