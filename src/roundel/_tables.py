@@ -1,6 +1,6 @@
 """Tables for the terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from rich import box
 from rich.console import Console
@@ -17,11 +17,17 @@ def _plain(value: object) -> Text:
     return Text(printable(str(value)))
 
 
-def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """The first column is set to the left, and the others, being figures, to the right."""
+def print_table(
+    title: str,
+    columns: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    words: Collection[str] = (),
+) -> None:
+    """The first column and those named in `words` are set to the left, and figures to the right."""
     table = Table(title=_plain(title), title_justify="left", box=box.SIMPLE_HEAD)
     for index, column in enumerate(columns):
-        table.add_column(_plain(column), justify="right" if index else "left", overflow="fold")
+        figures = index and column not in words
+        table.add_column(_plain(column), justify="right" if figures else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(_plain, row))
     console = Console()

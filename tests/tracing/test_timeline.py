@@ -14,6 +14,7 @@ import torch
 import roundel
 from roundel._cli.main import main
 from roundel._tracing import tracer
+from tests.support.c10d import default_group
 
 AWKWARD = 'a "quoted"\n[red]name\x1b[2J'
 
@@ -63,6 +64,43 @@ def test_the_report_counts_steps_and_names_parameters(ranks, tmp_path, capsys):
     summary = json.loads(capsys.readouterr().out)
     assert summary["steps"] == 5
     assert max(summary["tensors"], key=lambda entry: entry["bytes"])["name"] == "0.weight"
+
+
+def test_the_report_tells_waiting_from_moving_under_ddp(ranks, tmp_path, capsys):
+    def work():
+        os.environ["ROUNDEL_TIMELINE"] = str(tmp_path / "trace.json")
+        with default_group("roundel"):
+            layers = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(3)))
+            model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
+            for _ in range(5):
+                time.sleep(0.1 * roundel.rank())
+                model(torch.randn(3, 600)).sum().backward()
+
+    ranks(2).run(work)
+    main(["report", str(tmp_path / "trace.json"), "--json"])
+    summary = json.loads(capsys.readouterr().out)
+    assert summary["steps"] == 5
+    assert {"allreduce.DDP bucket 0", "allreduce.DDP bucket 2"} <= {
+        entry["name"] for entry in summary["tensors"]
+    }
+    fast, slow = summary["ranks"]
+    assert fast["waiting_ms"] > 300 and fast["waiting_ms"] > slow["waiting_ms"]
+    assert slow["moving_ms"] > 0
+
+
+def test_waiting_ends_when_the_last_rank_arrives(tmp_path, capsys):
+    """Rank 1 is 30 ms late for one operation and rank 0 is 4 ms late for the next."""
+    events = [{"name": "roundel", "ph": "M", "pid": 0, "args": {"format": 1}}]
+    for round_, (starts, end) in enumerate([((0, 30), 35), ((54, 50), 56)]):
+        about = {"id": f"0/{round_}/a", "bytes": 4, "transfer_us": 1, "context": {}}
+        for rank, start in enumerate(starts):
+            span = {"ph": "X", "pid": rank, "ts": start * 1e3, "dur": (end - start) * 1e3}
+            events.append(span | {"name": "allreduce.noname", "args": about})
+            events.append(span | {"name": "WAIT", "args": {"for": "allreduce.noname"}})
+    (tmp_path / "trace.json").write_text("[\n" + ",\n".join(map(json.dumps, events)) + "\n]\n")
+    main(["report", str(tmp_path / "trace.json"), "--json"])
+    found = json.loads(capsys.readouterr().out)["ranks"]
+    assert [(rank["waiting_ms"], rank["moving_ms"]) for rank in found] == [(30, 7), (4, 7)]
 
 
 def test_only_what_lies_between_start_and_stop_is_recorded(ranks, tmp_path):

@@ -13,13 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from roundel._c10d.ddp import DdpSteps
 from roundel._c10d.pairs import Pair
 from roundel._c10d.session import Session
 from roundel._c10d.work import HeldWork, Work
 from roundel._collectives import sparse, staging, start
 from roundel._collectives.handle import Handle
 from roundel._collectives.verbs.forms import Verb
-from roundel._training.internals import called_by_ddp
+from roundel._training.internals import called_by_ddp, in_gradient_hook
 from roundel._transport.tensor_list import even_counts
 
 _OPS = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
@@ -111,7 +112,9 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         else:
             self._session = Session(options)
             self._set = self._session.world
-        self._ranks = self._set._require("init_process_group").ranks
+        engine = self._set._require("init_process_group")
+        self._ranks = engine.ranks
+        self._ddp = DdpSteps(self._session.job.watchdog, engine)
 
     def getBackendName(self) -> str:
         return "roundel"
@@ -178,6 +181,8 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         ):
             _allreduce_.run(data[0], self._set, how.get("name"), how["op"], how.get("prescale", 1))
             return Work((), tensors)
+        if not how["blocking"] and in_gradient_hook() and data[0].is_floating_point():
+            self._ddp.before_bucket(data[0])
         held = data[0].is_cpu and called_by_ddp() and self._session.holds_buckets()
         how["blocking"] |= held
         handle: Handle[Any]

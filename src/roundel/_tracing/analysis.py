@@ -1,5 +1,6 @@
 """What a timeline says: exposed communication, the slow rank and the costly tensors."""
 
+import bisect
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,13 +10,18 @@ from pathlib import Path
 from roundel._tracing.tracefile import FORMAT, Event
 
 MAX_LINE_BYTES = 64 * 2**20
+_ROUNDING_US = 1.0
+
+_Wait = tuple[float, float, str]  # Its start, its end, and the name of the operation.
 
 
 @dataclass
 class RankSummary:
     rank: int
     elapsed_ms: float
-    exposed_ms: float  # Some thread was blocked in Roundel.
+    exposed_ms: float  # Some thread was blocked in Roundel: ...
+    waiting_ms: float  # ... until the last rank had arrived, ...
+    moving_ms: float  # ... and from then on.
     last_to_arrive: int  # Operations for which the others waited for this rank, ...
     kept_waiting_ms: float  # ... and for how long.
 
@@ -67,9 +73,28 @@ def _covered(spans: list[tuple[float, float]]) -> float:
     return total
 
 
+def _until_all_arrived(
+    waits: list[_Wait], ends: dict[str, list[tuple[float, str]]], complete: dict[str, float]
+) -> list[tuple[float, float]]:
+    """The part of each of a rank's waits that came before the last rank's arrival.
+
+    `ends` has the end and the round of the rank's operations, by name, and `complete` the time of
+    the last submission to each round. A wait is for the last operation of its name to end in it.
+    """
+    for operations in ends.values():
+        operations.sort()
+    spans = []
+    for start, end, name in waits:
+        if index := bisect.bisect(ends[name], end + _ROUNDING_US, key=lambda pair: pair[0]):
+            spans.append((start, min(end, complete[ends[name][index - 1][1]])))
+    return spans
+
+
 def summarise(path: Path) -> Summary:
     """Raises ValueError if the file is not a timeline, or has no operations."""
-    waits: dict[int, list[tuple[float, float]]] = defaultdict(list)
+    waits: dict[int, list[_Wait]] = defaultdict(list)
+    ends: dict[int, dict[str, list[tuple[float, str]]]] = defaultdict(lambda: defaultdict(list))
+    complete: dict[str, float] = defaultdict(lambda: float("-inf"))
     extent: dict[int, tuple[float, float]] = {}
     arrivals: dict[str, dict[int, float]] = defaultdict(dict)
     tensors: dict[str, TensorSummary] = {}
@@ -83,10 +108,13 @@ def summarise(path: Path) -> Summary:
             first, last = extent.get(rank, (start, end))
             extent[rank] = min(first, start), max(last, end)
             if event["name"] == "WAIT":
-                waits[rank].append((start, end))
+                waits[rank].append((start, end, str(about.get("for"))))
             if "id" not in about:
                 continue
             arrivals[about["id"]][rank] = start
+            round_ = about["id"].rpartition("/")[0]
+            complete[round_] = max(start, complete[round_])
+            ends[rank][event["name"]].append((end, round_))
             if len(arrivals[about["id"]]) > 1:  # An operation's cost is counted once.
                 continue
             if "step" in about["context"]:
@@ -109,15 +137,13 @@ def summarise(path: Path) -> Summary:
             *_, second, slowest = sorted(times, key=times.__getitem__)
             latest[slowest] += 1
             delays[slowest].append((times[second], times[slowest]))
-    ranks = [
-        RankSummary(
-            rank,
-            (end - start) / 1000,
-            _covered(waits[rank]) / 1000,
-            latest[rank],
-            _covered(delays[rank]) / 1000,
+    ranks = []
+    for rank, (start, end) in sorted(extent.items()):
+        exposed = _covered([wait[:2] for wait in waits[rank]]) / 1000
+        waiting = _covered(_until_all_arrived(waits[rank], ends[rank], complete)) / 1000
+        elapsed, kept = (end - start) / 1000, _covered(delays[rank]) / 1000
+        ranks.append(
+            RankSummary(rank, elapsed, exposed, waiting, exposed - waiting, latest[rank], kept)
         )
-        for rank, (start, end) in sorted(extent.items())
-    ]
     costliest = sorted(tensors.values(), key=lambda entry: -entry.transfer_ms)
     return Summary(max(map(len, steps.values()), default=0), ranks, costliest)

@@ -33,6 +33,8 @@ class Tracer:
         self._events: deque[Event] = deque()
         self._lock = threading.Lock()
         self._submitted: dict[int, float] = {}
+        self._next_names: dict[int, tuple[str, int]] = {}  # A name and a step, by thread, ...
+        self._names: dict[int, tuple[str, int]] = {}  # ... and then by request.
         self._tracks: list[float] = []  # When each track of operations is free again.
         self._threads: dict[int, int] = {}
 
@@ -43,6 +45,7 @@ class Tracer:
         with self._lock:
             if on and not self.recording:
                 self._submitted, self._tracks, self._threads = {}, [], {}
+                self._next_names, self._names = {}, {}
                 self._name("process_name", 0, f"rank {self._rank}")
             self.recording, self.watched, self._mark_cycles = on, on or self._nvtx, mark_cycles
 
@@ -58,15 +61,21 @@ class Tracer:
                 stack.enter_context(torch.cuda.nvtx.range("{}", text))
             yield
 
+    def name_next(self, name: str, step: int) -> None:
+        """Give this thread's next operation a name and a step, in the timeline alone."""
+        self._next_names[threading.get_ident()] = name, step
+
     def submitted(self, request: Request) -> None:
         if self.recording:
             self._submitted[id(request)] = time.time()
+            if named := self._next_names.pop(threading.get_ident(), None):
+                self._names[id(request)] = named
         with self._range(f"roundel::submit {request.label}"):
             pass
 
     @contextlib.contextmanager
     def waiting(self, request: Request) -> Iterator[None]:
-        began = time.time()
+        began, title = time.time(), self._title(request)
         try:
             with self._range(f"roundel::wait {request.label}"):
                 yield
@@ -77,7 +86,7 @@ class Tracer:
                     if (track := self._threads.get(id(thread))) is None:
                         track = self._threads[id(thread)] = len(self._threads) + 1
                         self._name("thread_name", track, f"{thread.name} waits")
-                    self._span("WAIT", track, began, time.time(), {"for": _title(request)})
+                    self._span("WAIT", track, began, time.time(), {"for": title})
 
     @contextlib.contextmanager
     def running(self, batch: list[Request], group: int, round_: int) -> Iterator[None]:
@@ -93,6 +102,7 @@ class Tracer:
     def forget(self, requests: list[Request]) -> None:
         for request in requests:
             self._submitted.pop(id(request), None)
+            self._names.pop(id(request), None)
 
     def _note_run(self, batch: list[Request], round_: str, began: float, ended: float) -> None:
         if self._mark_cycles:
@@ -114,13 +124,16 @@ class Tracer:
                 "id": f"{round_}/{request.key:x}",  # The same on every rank.
                 "bytes": size,
                 "transfer_us": round((ended - began) * share * 1e6, 1),  # Of a fused pass.
-                "context": request.context,
+                "context": request.context or {},
             }
             if labels := request.spec.labels:
                 weights = [x.nbytes for x in request.outputs]
                 about["tensors"] = dict(zip(labels, weights, strict=False))
             kind = request.spec.kind.upper()
-            self._span(_title(request), track, submitted, ended, about)
+            title = self._title(request)
+            if named := self._names.pop(id(request), None):
+                about["context"] = {"step": named[1]}
+            self._span(title, track, submitted, ended, about)
             self._span(f"NEGOTIATE_{kind}", track, submitted, began)
             self._span(kind, track, began, ended)
 
@@ -135,6 +148,6 @@ class Tracer:
             {"name": what, "ph": "M", "pid": self._rank, "tid": track, "args": {"name": name}}
         )
 
-
-def _title(request: Request) -> str:
-    return f"{request.spec.kind}.{'noname' if request.name is None else request.name}"
+    def _title(self, request: Request) -> str:
+        name, _ = self._names.get(id(request), (request.name, 0))
+        return f"{request.spec.kind}.{'noname' if name is None else name}"

@@ -58,10 +58,13 @@ def called_by_ddp() -> bool:
     """
     frame = sys._getframe(1).f_back
     return (
-        frame is not None
-        and frame.f_code.co_name == "_engine_run_backward"
-        and type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
+        frame is not None and frame.f_code.co_name == "_engine_run_backward" and in_gradient_hook()
     )
+
+
+def in_gradient_hook() -> bool:
+    """Whether this thread runs a hook that follows the accumulation of a gradient, as DDP's do."""
+    return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
 
 
 class LastCallback:

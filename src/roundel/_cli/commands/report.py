@@ -41,17 +41,30 @@ def _show(summary: Summary) -> None:
     whole = f"a step of {elapsed / steps:.2f} ms ({steps} steps)" if summary.steps else "the trace"
     share = exposed / (elapsed or 1)
     print(f"Exposed communication: {exposed / steps:.2f} ms, {share:.0%} of {whole}.")
+    waiting = sum(rank.waiting_ms for rank in summary.ranks) / len(summary.ranks)
+    print(f"  Waiting for slower ranks: {waiting / steps:.2f} ms.")
+    print(f"  Moving data: {(exposed - waiting) / steps:.2f} ms.")
     slowest = max(summary.ranks, key=lambda rank: rank.kept_waiting_ms)
     if delay := slowest.kept_waiting_ms:
         print(f"The others wait most for rank {slowest.rank}: {delay:.1f} ms in all.")
     print_table(
         "Ranks",
-        ["rank", "exposed ms", "exposed", "last to arrive", "kept others waiting, ms"],
+        [
+            "rank",
+            "exposed ms",
+            "exposed",
+            "waiting ms",
+            "moving ms",
+            "last to arrive",
+            "kept others waiting, ms",
+        ],
         [
             [
                 r.rank,
                 f"{r.exposed_ms:.1f}",
                 f"{r.exposed_ms / (r.elapsed_ms or 1):.0%}",
+                f"{r.waiting_ms:.1f}",
+                f"{r.moving_ms:.1f}",
                 r.last_to_arrive,
                 f"{r.kept_waiting_ms:.1f}",
             ]

@@ -13,6 +13,7 @@ from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet
 from roundel._engine.request import hash64
 from roundel._errors import DeadlockError, MismatchError, PeerLostError, by_rank
+from roundel._health.monitoring.steps import Phase, StepTimer
 from roundel._job import lifecycle
 from roundel._training import internals, registry
 from roundel._training.checks import final
@@ -68,6 +69,7 @@ class Tracker(BackwardHooks, registry.Member):
         if job:
             final.arrange(job)
         self.finite = FiniteCheck()
+        self._timer = StepTimer()
         self.queues, self.checks = [], {}
         self._passes = 0  # Since the last reduction.
         self._open = False  # Whether a reduction has begun.
@@ -127,6 +129,9 @@ class Tracker(BackwardHooks, registry.Member):
         self.queues = [self._make_queue(*pair) for pair in held.items()] if self.active else []
         self.checks = {q.process_set: self.checks[q.process_set] for q in self.queues}
         self._on_gpu = any(parameter.is_cuda for parameter in parameters.listed)
+        if job and (engine := options.process_set._engine):
+            self._timer = job.watchdog.monitoring.timer(engine)
+            self._timer.gpu = next((p.device for p in parameters.listed if p.is_cuda), None)
         overlap = options.overlap
         if overlap is None:
             engines = filter(None, (queue.process_set._engine for queue in self.queues))
@@ -162,6 +167,7 @@ class Tracker(BackwardHooks, registry.Member):
         return owner
 
     def _begin_pass(self) -> Countdown | None:
+        self._timer.marks.append((Phase.BACKWARD, self._timer.read()))
         self._reduced = False
         if not self.active or self.paused:
             return None
@@ -186,7 +192,7 @@ class Tracker(BackwardHooks, registry.Member):
 
     def _end_pass(self) -> None:
         if not self._open:
-            return
+            return self._timer.marks.append((Phase.BEFORE, self._timer.read()))
         self._send_rest(self.registry.in_pass)
         if self.registry.count == 1:
             self._finish()
@@ -194,6 +200,7 @@ class Tracker(BackwardHooks, registry.Member):
             internals.LastCallback.add(self, _finish_all)
 
     def _send_rest(self, optimizers: int) -> None:
+        self._timer.marks.append((Phase.WAITING, self._timer.read()))
         try:
             for queue in self.queues:
                 queue.send_rest()
@@ -247,6 +254,7 @@ class Tracker(BackwardHooks, registry.Member):
         self._reduced, self.parameters.added = True, []
         self._had_gradients = any(map(_IS_SET, map(_GRAD, parameters)))
         self.edits.note(parameters, totals.optimizers_agree)
+        self._timer.marks.append((Phase.AFTER, self._timer.read()))
 
     def _report_skipped_step(self) -> None:
         process_set = self.options.process_set
@@ -346,6 +354,7 @@ class Tracker(BackwardHooks, registry.Member):
             self._accumulation.after_step()
         for check in self.checks.values():
             check.after_update()
+        self._timer.step(self.serial)
 
 
 def _with_advice(error: Exception) -> Exception:
