@@ -91,7 +91,7 @@ class Connection:
         self.name = "host memory"  # What carries the data.
         self.routes: Routes | None = None  # Once it is open.
         self.capturable = False  # Whether an operation is nothing but work on the stream.
-        self.is_prompt = False  # Whether it is queued with no wait for the GPU or NCCL's thread.
+        self.is_prompt = False  # Whether a submitter should queue it itself: see the engine.
         self.sums_in_order = False  # Whether it is known that no sum's bits depend on fusion.
         self.nonfinite: Tensor | None = None
         self._group = group
@@ -147,7 +147,7 @@ class Connection:
         self.name = topology.name
         log.debug("%s: CUDA tensors on %s go by %s", name_ranks(ranks), device, self.name)
         self.capturable = not topology.needs_ipc
-        self.is_prompt = not topology.needs_nccl and not settings.debug
+        self.is_prompt = topology.needs_ipc and not topology.needs_nccl and not settings.debug
         self.sums_in_order = topology.needs_ipc or not topology.needs_nccl
         everyone, of_host = [*self._communicators, None, None][:2]
         links = Links(shared_channel, everyone, of_host, device, shape[1])

@@ -1,6 +1,6 @@
 """The collectives among ranks that each have a GPU of their own, by NCCL's own wherever it can.
 
-docs/gpus.md has a table of what goes which way. The way follows from the operation alone, and
+docs/gpus.md has a table of what goes which way. That follows from the operation alone, and
 never from a timing. Only reductions depend on ROUNDEL_GPU_ALGORITHM.
 """
 
@@ -91,12 +91,10 @@ class _NcclReduction(NamedTuple):
 def _nccl_reduction(
     how: Reduction, source: torch.dtype, target: torch.dtype, size: int, half: torch.dtype | None
 ) -> _NcclReduction | None:
-    """None if NCCL cannot. Half types are reduced in `half`: None, float32, or their own type."""
-    dtype, op = torch.promote_types(source, target) if source != target else source, how.op
-    before, after = (
-        Reduction(prescale=how.prescale),
-        Reduction("sum", how.divisor, 1.0, how.postscale),
-    )
+    """None if NCCL cannot. Half types are reduced in the dtype `half`, or not at all."""
+    dtype, op = source if source == target else torch.promote_types(source, target), how.op
+    before = Reduction(prescale=how.prescale)
+    after = Reduction(divisor=how.divisor, postscale=how.postscale)
     if narrows(how, target) or dtype in HALF_TYPES:
         if half is None:
             return None
@@ -128,7 +126,7 @@ class NcclRoute(DeviceRoute):
     communicator: nccl.Communicator
     algorithm: str
 
-    def _by_nccl(
+    def _plan(
         self, how: Reduction, source: torch.dtype, target: torch.dtype, count: int
     ) -> _NcclReduction | None:
         if self.algorithm == "ordered":
@@ -140,9 +138,11 @@ class NcclRoute(DeviceRoute):
             half = torch.float32
         return _nccl_reduction(how, source, target, self.channel.size, half)
 
-    def _needs_packing(self, way: _NcclReduction, source: torch.dtype, target: torch.dtype) -> bool:
+    def _needs_packing(
+        self, plan: _NcclReduction, source: torch.dtype, target: torch.dtype
+    ) -> bool:
         """The answer shapes NCCL's calls, so it may depend only on what the ranks agree on."""
-        return not source == way.dtype == target or way.before != COPY
+        return not source == plan.dtype == target or plan.before != COPY
 
     def _scan(self, source: PaddedList, flags: Tensor | None) -> None:
         """Set the flags that packing would have set."""
@@ -161,19 +161,19 @@ class NcclRoute(DeviceRoute):
         channel, length = self.channel, source.length
         if not length:
             return
-        if not (way := self._by_nccl(how, source.dtype, target.dtype, length)):
+        if not (plan := self._plan(how, source.dtype, target.dtype, length)):
             return self._reduce_without_nccl(source, target, how, flags)
-        if len(source.tensors) == 1 and not self._needs_packing(way, source.dtype, target.dtype):
+        if len(source.tensors) == 1 and not self._needs_packing(plan, source.dtype, target.dtype):
             self._scan(source, flags)
             (given,), (result,) = source.tensors, target.tensors
-            self.communicator.allreduce(_for_nccl(given), _for_nccl(result), way.op)
-            return self._scale(result, way.after)
-        step = channel.capacity // way.dtype.itemsize
+            self.communicator.allreduce(_for_nccl(given), _for_nccl(result), plan.op)
+            return self._scale(result, plan.after)
+        step = channel.capacity // plan.dtype.itemsize
         for start in range(0, length, step):
-            flat = source.tensors[0].new_empty(min(step, length - start), dtype=way.dtype)
-            self._pack(source, start, way.before, flags, flat)
-            self.communicator.allreduce(data := _for_nccl(flat), data, way.op)
-            self.packer.unpack(target, start, [flat], way.after)
+            flat = source.tensors[0].new_empty(min(step, length - start), dtype=plan.dtype)
+            self._pack(source, start, plan.before, flags, flat)
+            self.communicator.allreduce(data := _for_nccl(flat), data, plan.op)
+            self.packer.unpack(target, start, [flat], plan.after)
 
     def _reduce_without_nccl(
         self, source: PaddedList, target: PaddedList, how: Reduction, flags: Tensor | None
@@ -195,21 +195,21 @@ class NcclRoute(DeviceRoute):
         how: Reduction,
     ) -> None:
         dtypes = sources[0].dtype, targets[0].dtype
-        if not (way := self._by_nccl(how, *dtypes, sum(map(sum, counts)))):
+        if not (plan := self._plan(how, *dtypes, sum(map(sum, counts)))):
             return super().reducescatter(sources, counts, targets, how)
-        if not self._needs_packing(way, *dtypes):
+        if not self._needs_packing(plan, *dtypes):
             self._scan(PaddedList(sources), None)
-            self._reducescatter_in_nccl(sources, counts, targets, way.op)
+            self._reducescatter_in_nccl(sources, counts, targets, plan.op)
             for target in targets:
-                self._scale(target, way.after)
+                self._scale(target, plan.after)
             return
         for source, row, target in zip(sources, counts, targets, strict=True):
-            for at, pieces, lengths in shard_chunks(source, row, self.channel, way.dtype):
-                flat = source.new_empty(sum(lengths), dtype=way.dtype)
-                self._pack(PaddedList(pieces), 0, way.before, None, flat)
+            for at, pieces, lengths in shard_chunks(source, row, self.channel, plan.dtype):
+                flat = source.new_empty(sum(lengths), dtype=plan.dtype)
+                self._pack(PaddedList(pieces), 0, plan.before, None, flat)
                 own = flat.split(lengths)[self.channel.rank]
-                self._reducescatter_in_nccl([flat], [lengths], [own], way.op)
-                self.packer.unpack(PaddedList([target]), at, [own], way.after)
+                self._reducescatter_in_nccl([flat], [lengths], [own], plan.op)
+                self.packer.unpack(PaddedList([target]), at, [own], plan.after)
 
     def _reducescatter_in_nccl(
         self, sources: list[Tensor], counts: Sequence[Sequence[int]], targets: list[Tensor], op: str
