@@ -43,3 +43,11 @@ def test_only_the_operation_that_stands_still_is_timed(warnings):
 def test_it_can_be_turned_off(warnings):
     progress, _ = queue("a", stall_check_disable=True, stall_shutdown_time_seconds=1)
     assert not progress.review(0) and not progress.review(999) and not warnings()
+
+
+def test_connecting_gets_the_warning_and_is_left_to_the_start_timeout(warnings):
+    progress, _ = queue("", stall_shutdown_time_seconds=5)
+    assert not any(progress.review(now, 'allreduce "a"') for now in (0, 59, 60))
+    assert not progress.review(61) and not progress.review(200, 'allreduce "a"')
+    (text,) = warnings()
+    assert text.startswith('allreduce "a" has waited 60 s for NCCL to connect the GPU of rank 3')

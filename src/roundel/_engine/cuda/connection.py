@@ -15,6 +15,7 @@ from torch import Tensor
 from roundel._engine.cuda import startup
 from roundel._engine.cuda.progress import Progress
 from roundel._engine.fault import Failure
+from roundel._engine.request import Request
 from roundel._errors import name_ranks
 from roundel._kernels.packers import fused_packer
 from roundel._kernels.packing import Packer
@@ -102,8 +103,8 @@ class Connection:
         self.progress = Progress(group.settings, f"the GPU of {self._who}")
         self._shared: SharedGpu | None = None
         self._communicators: list[nccl.Communicator] = []
-        self._busy = False  # An operation is being queued.
-        self._aborted = False  # No more will be.
+        self._queuing: Request | None = None
+        self._aborted = False  # No more operations will be queued.
         self._interrupted = False  # One was queued only in part, so the peers cannot finish it.
         self._severed = False  # The GPU's waits are being ended.
         self._closing = threading.Event()
@@ -209,9 +210,9 @@ class Connection:
         if self._aborted or self._severed:
             raise ConnectionError("the GPU's transport was aborted")
 
-    def operate(self, host: HostTransport, work: Callable[[Routes], None]) -> None:
-        """`work` queues everything for one batch. The first call opens the connection."""
-        self._busy = True
+    def operate(self, first: Request, host: HostTransport, work: Callable[[Routes], None]) -> None:
+        """`work` queues the batch that begins with `first`. The first call opens the connection."""
+        self._queuing = first
         try:
             self._check()
             self.routes = self.routes or self._open(host)
@@ -226,12 +227,12 @@ class Connection:
                 raise startup.could_not_connect(self._who, error) from None
             raise
         finally:
-            self._busy = False
+            self._queuing = None
 
     def abort(self) -> None:
         """End the host's waits. What is queued goes on if it can: a peer may just have finished."""
         self._aborted = True
-        self._interrupted |= self._busy
+        self._interrupted |= self._queuing is not None
         if shared := self._shared:
             shared.abort()
 
@@ -240,18 +241,20 @@ class Connection:
             torch.cuda.set_device(self._stream.device)
             driver.ignore_captures()
         while not self._closing.wait(_TICK):
-            if self.routes and not self._severed:
+            if not self._severed:
                 self._look_for_trouble()
             self._severed = self._severed or self._interrupted or self._group.last_round_failed()
             if self._severed:
                 self._end_waits()
 
     def _look_for_trouble(self) -> None:
+        request, communicators = self._queuing, self._communicators
         try:
-            for communicator in self._communicators:
-                communicator.poll()
+            # While the connection opens, its errors are for the thread that opens it.
+            ready = all(c.poll() for c in communicators) if self.routes else not communicators
+            connecting = request.label if request and not ready else None
             with contextlib.suppress(RuntimeError):  # After an illegal access, every call fails.
-                if fault := self.progress.review(time.monotonic()):
+                if fault := self.progress.review(time.monotonic(), connecting):
                     log.error("%s", fault.text)  # The program may make no further call.
                     raise Failure(fault)
         except ConnectionError as error:
@@ -277,12 +280,10 @@ class Connection:
                 time.sleep(min((now - began) / 8, 0.01))
         self._closing.set()
         self._monitor.join(_DRAIN_SECONDS)
+        if self._interrupted:
+            self._end_waits()
         for communicator in self._communicators:
-            if self._interrupted:
-                communicator.abort()
-            else:
-                communicator.close()
-        for communicator in self._communicators:
+            communicator.close()
             communicator.join(_DRAIN_SECONDS)
         if self._shared:
             with torch.cuda.device(self._stream.device):

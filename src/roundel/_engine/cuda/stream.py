@@ -187,7 +187,7 @@ class CommunicationStream:
             previous = current_stream(device.index)
             torch.cuda.set_stream(stream)
             try:
-                connection.operate(host, queue)
+                connection.operate(first, host, queue)
                 if connection.nonfinite is not None and not capture:
                     _report_nonfinite(batch, connection.nonfinite)
             finally:

@@ -242,7 +242,10 @@ class Communicator:
         self._end("ncclCommAbort")
 
     def close(self) -> None:
-        """With the stream idle: send what is still in NCCL's buffers, and free them."""
+        """With the stream idle: send what is still in NCCL's buffers, and free them.
+
+        It does nothing after `abort`.
+        """
         self._end("ncclCommDestroy")
 
     def _end(self, function: str) -> None:
