@@ -14,7 +14,7 @@ from torch import Tensor
 import roundel
 from horovod.common._conventions import reducescatter_gradient_factor
 from horovod.common.exceptions import HorovodInternalError
-from roundel import Compression, Handle, ProcessSet, _adapter
+from roundel import Handle, ProcessSet, _adapter
 
 
 class _DivideGradient(torch.autograd.Function):
@@ -38,10 +38,7 @@ def with_mean_gradient(result: Any, process_set: ProcessSet) -> Any:
 
 def allreduce(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
     def rule(incoming: list[Tensor], name: str) -> list[Tensor]:
-        again = options | {"name": name, "blocking": True}
-        if not isinstance(options["compression"], _adapter.Cast):
-            again["compression"] = Compression.none  # A user's compressor may keep state.
-        return allreduce(incoming, **again).wait()
+        return allreduce(incoming, **_adapter.backward_options(options, name)).wait()
 
     return _adapter.with_gradient(_adapter.start_allreduce(values, **options), values, rule)
 

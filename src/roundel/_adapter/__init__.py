@@ -17,8 +17,8 @@ from roundel._collectives.compression import Cast, Compressor, compress
 from roundel._collectives.handle import Handle
 from roundel._collectives.ops import Op, op_name
 from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._collectives.verbs import gradients
 from roundel._collectives.verbs.forms import Verb, eager
+from roundel._collectives.verbs.gradients import backward_options, with_gradient
 from roundel._engine.request import key_of
 from roundel._exits import describe_error, uncaught_error
 from roundel._job import lifecycle
@@ -45,7 +45,7 @@ __all__ = [  # noqa: RUF022
     # Arguments.
     "Op", "op_name", "check_allreduce", "check_root", "Cast", "Compressor", "compress",
     # Gradients of collectives.
-    "with_gradient", "operation_key",
+    "with_gradient", "backward_options", "operation_key",
     # Training.
     "Options", "whole_number", "check_optimizer", "Distributed", "wrap", "copy_state",
     "ReplicaCheck", "find_difference", "sample_stride", "elastic_loop", "state_handlers",
@@ -124,16 +124,6 @@ def check_allreduce(name: str | None, op: Op, prescale: float, postscale: float)
 def check_root(what: str, root_rank: int) -> None:
     """Refuse a bad root now, for a broadcast that will run later."""
     start.check_root(what, root_rank, global_process_set._require(what))
-
-
-def with_gradient(
-    handle: Handle[list[Any]], inputs: Sequence[Any], rule: gradients.Rule
-) -> Handle[list[Any]]:
-    """A handle whose results PyTorch can differentiate with respect to `inputs`.
-
-    `rule` gets the results' gradients, and a name for the collective that it runs on them.
-    """
-    return gradients.tied(handle, inputs, rule)
 
 
 def operation_key(handle: Handle[Any]) -> int:

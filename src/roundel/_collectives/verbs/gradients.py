@@ -58,7 +58,10 @@ def tie(handle: Handle[Any], inputs: Sequence[Any], results: list[Any], rule: Ru
         return list(_Tie.apply(results, rule, name, *inputs))
 
 
-def tied(handle: Handle[list[Any]], inputs: Sequence[Any], rule: Rule) -> Handle[list[Any]]:
+def with_gradient(
+    handle: Handle[list[Any]], inputs: Sequence[Any], rule: Rule
+) -> Handle[list[Any]]:
+    """A handle whose results PyTorch can differentiate with respect to `inputs`, by `rule`."""
     if not wanted(inputs):
         return handle
     return handle._then(lambda results: tie(handle, inputs, results, rule))
@@ -73,9 +76,9 @@ def allreduce(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
         return handle
 
     def rule(gradients: list[Tensor], name: str) -> Sequence[Tensor | None]:
-        return allreduce(gradients, **_again(options, name)).wait()
+        return allreduce(gradients, **backward_options(options, name)).wait()
 
-    return tied(handle, values, _reduction_rule(values, options, rule, scattered=False))
+    return with_gradient(handle, values, _reduction_rule(values, options, rule, scattered=False))
 
 
 def reducescatter(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
@@ -89,10 +92,10 @@ def reducescatter(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
         whole = allgather(gradients, name=name, process_set=process_set, blocking=True).wait()
         return [gradient * factor for gradient in whole]
 
-    return tied(handle, values, _reduction_rule(values, options, rule, scattered=True))
+    return with_gradient(handle, values, _reduction_rule(values, options, rule, scattered=True))
 
 
-def _again(options: dict[str, Any], name: str) -> dict[str, Any]:
+def backward_options(options: dict[str, Any], name: str) -> dict[str, Any]:
     """Options for the backward collective, without a user's compressor: it may keep state."""
     compression = options.get("compression")
     kept = compression if isinstance(compression, Cast) else Compression.none
@@ -193,7 +196,7 @@ def broadcast(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
             t.masked_fill(t.new_full((), not is_root, dtype=torch.bool), 0) for t in totals.wait()
         ]
 
-    return tied(start.broadcast(values, **options), values, rule)
+    return with_gradient(start.broadcast(values, **options), values, rule)
 
 
 def alltoall(value: Any, splits: Any, **options: Any) -> Handle[tuple[Any, list[int]]]:
