@@ -50,8 +50,8 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """The average, or `op`, of every rank's `tensor`, as a new tensor. It is differentiable."""
-    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
-    return _allreduce.run(tensor, process_set, *options, compression)
+    options = resolve_op(average, op), prescale_factor, postscale_factor, compression
+    return _allreduce.run(tensor, process_set, name or None, options)
 
 
 def allreduce_(
@@ -64,8 +64,8 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """`allreduce`, in place and outside autograd."""
-    op = resolve_op(average, op)
-    return _allreduce_.run(tensor, process_set, name or None, op, prescale_factor, postscale_factor)
+    options = resolve_op(average, op), prescale_factor, postscale_factor
+    return _allreduce_.run(tensor, process_set, name or None, options)
 
 
 def allreduce_async(
@@ -78,8 +78,8 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `allreduce`."""
-    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
-    return register(_plain_allreduce.start(tensor, process_set, *options))
+    options = resolve_op(average, op), prescale_factor, postscale_factor
+    return register(_plain_allreduce.start(tensor, process_set, name or None, options))
 
 
 def allreduce_async_(
@@ -92,8 +92,8 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `allreduce_`."""
-    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
-    return register(_allreduce_.start(tensor, process_set, *options))
+    options = resolve_op(average, op), prescale_factor, postscale_factor
+    return register(_allreduce_.start(tensor, process_set, name or None, options))
 
 
 def grouped_allreduce(
@@ -107,8 +107,8 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     """`allreduce` of several tensors as one operation."""
-    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
-    return _allreduce.run_many(tensors, process_set, *options, compression)
+    options = resolve_op(average, op), prescale_factor, postscale_factor, compression
+    return _allreduce.run_many(tensors, process_set, name or None, options)
 
 
 def grouped_allreduce_(
@@ -121,8 +121,8 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[Tensor, ...]:
     """`allreduce_` of several tensors as one operation."""
-    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
-    return tuple(_allreduce_.run_many(tensors, process_set, *options))
+    options = resolve_op(average, op), prescale_factor, postscale_factor
+    return tuple(_allreduce_.run_many(tensors, process_set, name or None, options))
 
 
 def grouped_allreduce_async(
@@ -135,8 +135,8 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `grouped_allreduce`."""
-    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
-    return register(_plain_allreduce.start_many(tensors, process_set, *options), tuple)
+    options = resolve_op(average, op), prescale_factor, postscale_factor
+    return register(_plain_allreduce.start_many(tensors, process_set, name or None, options), tuple)
 
 
 def grouped_allreduce_async_(
@@ -149,15 +149,15 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `grouped_allreduce_`."""
-    options = name or None, resolve_op(average, op), prescale_factor, postscale_factor
-    return register(_allreduce_.start_many(tensors, process_set, *options), tuple)
+    options = resolve_op(average, op), prescale_factor, postscale_factor
+    return register(_allreduce_.start_many(tensors, process_set, name or None, options), tuple)
 
 
 def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: Op, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Start the Sum or Average of a sparse tensor. Call what is returned to get the result."""
-    return _adapter.eager(_sparse_allreduce.start(tensor, process_set, name or None, op).wait)
+    return _adapter.eager(_sparse_allreduce.start(tensor, process_set, name or None, (op,)).wait)
 
 
 def reducescatter(
@@ -170,8 +170,8 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """This rank's shard of the reduction: of d rows, d // N, and one more on the first d % N."""
-    options = name or None, op, prescale_factor, postscale_factor
-    return _reducescatter.run(tensor, process_set, *options, compression)
+    options = op, prescale_factor, postscale_factor, compression
+    return _reducescatter.run(tensor, process_set, name or None, options)
 
 
 def reducescatter_async(
@@ -183,8 +183,8 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Start `reducescatter`."""
-    options = name or None, op, prescale_factor, postscale_factor
-    return register(_plain_reducescatter.start(tensor, process_set, *options))
+    options = op, prescale_factor, postscale_factor
+    return register(_plain_reducescatter.start(tensor, process_set, name or None, options))
 
 
 def grouped_reducescatter(
@@ -197,8 +197,8 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
     """`reducescatter` of several tensors as one operation."""
-    options = name or None, op, prescale_factor, postscale_factor
-    return _reducescatter.run_many(tensors, process_set, *options, compression)
+    options = op, prescale_factor, postscale_factor, compression
+    return _reducescatter.run_many(tensors, process_set, name or None, options)
 
 
 def grouped_reducescatter_async(
@@ -210,5 +210,6 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Start `grouped_reducescatter`."""
-    options = name or None, op, prescale_factor, postscale_factor
-    return register(_plain_reducescatter.start_many(tensors, process_set, *options), tuple)
+    options = op, prescale_factor, postscale_factor
+    handle = _plain_reducescatter.start_many(tensors, process_set, name or None, options)
+    return register(handle, tuple)

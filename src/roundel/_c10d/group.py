@@ -179,7 +179,8 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             and not data[0].is_sparse
             and "compression" not in how
         ):
-            _allreduce_.run(data[0], self._set, how.get("name"), how["op"], how.get("prescale", 1))
+            options = how["op"], how.get("prescale", 1)
+            _allreduce_.run(data[0], self._set, how.get("name"), options)
             return Work((), tensors)
         if not how["blocking"] and in_gradient_hook() and data[0].is_floating_point():
             self._ddp.before_bucket(data[0])

@@ -15,6 +15,7 @@ from roundel._collectives.process_set import ProcessSet
 Data = TypeVar("Data", Tensor, "np.ndarray[Any, Any]")
 Starter = Callable[..., Handle[list[Any]]]
 Name = str | None
+Values = tuple[Any, ...]
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -35,57 +36,60 @@ def eager(function: Callable[P, T]) -> Callable[P, T]:
 class Verb:
     """The forms of the collective that `starter` starts.
 
-    After the operation's name, each form takes values for the `options` that are listed here. The
-    `fixed` ones are added. Repeated calls skip `starter`, so for tensors that need no gradient it
-    must do just what a function of `start` does.
+    After the operation's name, each form takes a tuple of values for the `options` that are listed
+    here. The `fixed` ones are added. Repeated calls skip `starter`, so for tensors that need no
+    gradient it must do just what a function of `start` does.
     """
 
     def __init__(self, starter: Starter, options: Sequence[str] = (), **fixed: Any) -> None:
         self._starter, self._options, self._fixed = starter, options, fixed
 
-    def run(self, value: Any, process_set: ProcessSet, name: Name, *options: Any) -> Any:
-        known = recall(self, value, process_set, options)
+    def run(self, tensor: Any, process_set: ProcessSet, name: Name, options: Values = ()) -> Any:
+        known = recall(self, tensor, process_set, options)
         if type(known) is RepeatedCall:
-            return known.run(value, name)
-        return self._first_call(known, value, process_set, name, options, blocking=True)
+            return known.run(tensor, name)
+        return self._first_call(known, tensor, process_set, name, options, blocking=True)
 
-    def start(self, value: Any, process_set: ProcessSet, name: Name, *options: Any) -> Handle[Any]:
-        known = recall(self, value, process_set, options)
+    def start(
+        self, tensor: Any, process_set: ProcessSet, name: Name, options: Values = ()
+    ) -> Handle[Any]:
+        known = recall(self, tensor, process_set, options)
         if type(known) is RepeatedCall:
-            return known.submit(value, name)
-        handle: Handle[Any] = self._first_call(known, value, process_set, name, options)
+            return known.submit(tensor, name)
+        handle: Handle[Any] = self._first_call(known, tensor, process_set, name, options)
         return handle
 
     @eager
-    def run_many(self, values: Iterable[Any], *arguments: Any) -> list[Any]:
-        return self.start_many(values, *arguments, blocking=True).wait()
+    def run_many(self, tensors: Iterable[Any], *arguments: Any) -> list[Any]:
+        return self.start_many(tensors, *arguments, blocking=True).wait()
 
     @eager
     def start_many(
         self,
-        values: Iterable[Any],
+        tensors: Iterable[Any],
         process_set: ProcessSet,
         name: Name,
-        *options: Any,
+        options: Values = (),
+        *,
         blocking: bool = False,
     ) -> Handle[list[Any]]:
-        if isinstance(values, (Tensor, np.ndarray)):
+        if isinstance(tensors, (Tensor, np.ndarray)):
             raise TypeError("A grouped call takes a list of tensors, not one tensor.")
         named = dict(zip(self._options, options, strict=True), name=name, **self._fixed)
-        return self._starter(list(values), process_set=process_set, blocking=blocking, **named)
+        return self._starter(list(tensors), process_set=process_set, blocking=blocking, **named)
 
     @eager
     def _first_call(
         self,
         key: Any,
-        value: Any,
+        tensor: Any,
         process_set: ProcessSet,
         name: Name,
-        options: Sequence[Any],
+        options: Values,
         blocking: bool = False,
     ) -> Any:
-        handle = self.start_many([value], process_set, name, *options, blocking=blocking)
+        handle = self.start_many([tensor], process_set, name, options, blocking=blocking)
         result = handle.wait()[0] if blocking else handle._then(lambda results: results[0])
         if key:
-            remember(key, handle._request, value, process_set, self._fixed.get("in_place", False))
+            remember(key, handle._request, tensor, process_set, self._fixed.get("in_place", False))
         return result

@@ -64,7 +64,7 @@ def broadcast(
 
     `root_rank` is a rank of the job, whatever the process set.
     """
-    return _broadcast.run(tensor, process_set, name, root_rank)
+    return _broadcast.run(tensor, process_set, name, (root_rank,))
 
 
 def broadcast_(
@@ -75,7 +75,7 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> Data:
     """`broadcast`, in place."""
-    return _broadcast_.run(tensor, process_set, name, root_rank)
+    return _broadcast_.run(tensor, process_set, name, (root_rank,))
 
 
 def broadcast_async(
@@ -86,7 +86,7 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `broadcast`."""
-    return _broadcast.start(tensor, process_set, name, root_rank)
+    return _broadcast.start(tensor, process_set, name, (root_rank,))
 
 
 def broadcast_async_(
@@ -97,7 +97,7 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
     """Start `broadcast`, in place."""
-    return _broadcast_.start(tensor, process_set, name, root_rank)
+    return _broadcast_.start(tensor, process_set, name, (root_rank,))
 
 
 def grouped_broadcast(
@@ -108,7 +108,7 @@ def grouped_broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`broadcast` of several tensors as one operation."""
-    return _broadcast.run_many(tensors, process_set, name, root_rank)
+    return _broadcast.run_many(tensors, process_set, name, (root_rank,))
 
 
 def grouped_broadcast_(
@@ -119,7 +119,7 @@ def grouped_broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
     """`broadcast` of several tensors as one operation, in place."""
-    return _broadcast_.run_many(tensors, process_set, name, root_rank)
+    return _broadcast_.run_many(tensors, process_set, name, (root_rank,))
 
 
 def grouped_broadcast_async(
@@ -130,7 +130,7 @@ def grouped_broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `broadcast` of several tensors as one operation."""
-    return _broadcast.start_many(tensors, process_set, name, root_rank)
+    return _broadcast.start_many(tensors, process_set, name, (root_rank,))
 
 
 def grouped_broadcast_async_(
@@ -141,7 +141,7 @@ def grouped_broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
     """Start `broadcast` of several tensors as one operation, in place."""
-    return _broadcast_.start_many(tensors, process_set, name, root_rank)
+    return _broadcast_.start_many(tensors, process_set, name, (root_rank,))
 
 
 def _alltoall(tensor: Any, splits: Any, **options: Any) -> Handle[Any]:

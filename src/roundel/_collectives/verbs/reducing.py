@@ -34,9 +34,8 @@ def allreduce(
         MismatchError: On every rank, if they disagree. The job stays usable.
         PeerLostError: If a rank is lost first. In place, the tensor is then undefined.
     """
-    return _allreduce.run(
-        tensor, process_set, name, op, prescale_factor, postscale_factor, compression
-    )
+    options = op, prescale_factor, postscale_factor, compression
+    return _allreduce.run(tensor, process_set, name, options)
 
 
 def allreduce_(
@@ -50,9 +49,8 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Data:
     """`allreduce`, in place."""
-    return _allreduce_.run(
-        tensor, process_set, name, op, prescale_factor, postscale_factor, compression
-    )
+    options = op, prescale_factor, postscale_factor, compression
+    return _allreduce_.run(tensor, process_set, name, options)
 
 
 def allreduce_async(
@@ -67,7 +65,7 @@ def allreduce_async(
 ) -> Handle[Data]:
     """Start `allreduce`."""
     options = op, prescale_factor, postscale_factor, compression
-    return _allreduce.start(tensor, process_set, name, *options)
+    return _allreduce.start(tensor, process_set, name, options)
 
 
 def allreduce_async_(
@@ -82,7 +80,7 @@ def allreduce_async_(
 ) -> Handle[Data]:
     """Start `allreduce`, in place."""
     options = op, prescale_factor, postscale_factor, compression
-    return _allreduce_.start(tensor, process_set, name, *options)
+    return _allreduce_.start(tensor, process_set, name, options)
 
 
 def grouped_allreduce(
@@ -97,7 +95,7 @@ def grouped_allreduce(
 ) -> list[Data]:
     """`allreduce` of several tensors as one operation."""
     options = op, prescale_factor, postscale_factor, compression
-    return _allreduce.run_many(tensors, process_set, name, *options)
+    return _allreduce.run_many(tensors, process_set, name, options)
 
 
 def grouped_allreduce_(
@@ -112,7 +110,7 @@ def grouped_allreduce_(
 ) -> list[Data]:
     """`allreduce` of several tensors as one operation, in place."""
     options = op, prescale_factor, postscale_factor, compression
-    return _allreduce_.run_many(tensors, process_set, name, *options)
+    return _allreduce_.run_many(tensors, process_set, name, options)
 
 
 def grouped_allreduce_async(
@@ -127,7 +125,7 @@ def grouped_allreduce_async(
 ) -> Handle[list[Data]]:
     """Start `allreduce` of several tensors as one operation."""
     options = op, prescale_factor, postscale_factor, compression
-    return _allreduce.start_many(tensors, process_set, name, *options)
+    return _allreduce.start_many(tensors, process_set, name, options)
 
 
 def grouped_allreduce_async_(
@@ -142,7 +140,7 @@ def grouped_allreduce_async_(
 ) -> Handle[list[Data]]:
     """Start `allreduce` of several tensors as one operation, in place."""
     options = op, prescale_factor, postscale_factor, compression
-    return _allreduce_.start_many(tensors, process_set, name, *options)
+    return _allreduce_.start_many(tensors, process_set, name, options)
 
 
 def reducescatter(
@@ -160,7 +158,7 @@ def reducescatter(
     With d rows and N ranks, each gets d // N rows and the first d % N get one more.
     """
     options = op, prescale_factor, postscale_factor, compression
-    return _reducescatter.run(tensor, process_set, name, *options)
+    return _reducescatter.run(tensor, process_set, name, options)
 
 
 def reducescatter_async(
@@ -175,7 +173,7 @@ def reducescatter_async(
 ) -> Handle[Data]:
     """Start `reducescatter`."""
     options = op, prescale_factor, postscale_factor, compression
-    return _reducescatter.start(tensor, process_set, name, *options)
+    return _reducescatter.start(tensor, process_set, name, options)
 
 
 def grouped_reducescatter(
@@ -190,7 +188,7 @@ def grouped_reducescatter(
 ) -> list[Data]:
     """`reducescatter` of several tensors as one operation."""
     options = op, prescale_factor, postscale_factor, compression
-    return _reducescatter.run_many(tensors, process_set, name, *options)
+    return _reducescatter.run_many(tensors, process_set, name, options)
 
 
 def grouped_reducescatter_async(
@@ -205,4 +203,4 @@ def grouped_reducescatter_async(
 ) -> Handle[list[Data]]:
     """Start `reducescatter` of several tensors as one operation."""
     options = op, prescale_factor, postscale_factor, compression
-    return _reducescatter.start_many(tensors, process_set, name, *options)
+    return _reducescatter.start_many(tensors, process_set, name, options)
