@@ -1,6 +1,6 @@
 """Softmax cross-entropy over one block of classes, in plain PyTorch.
 
-`tiled` has a twin of each kernel, which keeps the logits in registers. Sums are formed
+`tiled` has a Triton version of each kernel, which keeps the logits in registers. Sums are formed
 in the *wide* dtype: float32, or float64 for float64 operands.
 """
 
@@ -93,12 +93,12 @@ def differentiate(block: Block, terms: Tensor) -> Tensor:
     exp(logit - peak) * share - floor, and that of the target's is `exact`.
     """
     peak, share, floor, exact = terms
-    slopes = _exp(logits(block), peak)
-    torch.addcmul(-floor[:, None], slopes, share[:, None], out=slopes)
-    _put_at_targets(slopes, block, exact)
+    dlogits = _exp(logits(block), peak)
+    torch.addcmul(-floor[:, None], dlogits, share[:, None], out=dlogits)
+    _put_at_targets(dlogits, block, exact)
     if block.gain is not None:
-        slopes *= block.gain
-    return slopes.to(block.features.dtype)
+        dlogits *= block.gain
+    return dlogits.to(block.features.dtype)
 
 
 def project(gradient: Tensor, weight: Tensor, norms: Tensor) -> None:

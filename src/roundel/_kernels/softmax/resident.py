@@ -1,9 +1,10 @@
 """Quicker forms of the kernels of `tiled`, for features that fit in registers.
 
-A program has two *teams* of four warps, which each hold 64 rows of features from start to end, and
-one warp that feeds tiles of the weight into a ring in shared memory. The teams take turns at the
-tensor cores: as one multiplies, the other takes exponentials. Triton's compiler finds neither the
-turns nor the place in registers by itself, so this is written in Gluon, its lower-level language.
+A program has two consumers and a producer. Each consumer is a warpgroup of four warps, which holds
+64 rows of features from start to end. The producer is one warp, which loads tiles of the weight
+into the stages of a ring buffer in shared memory. The consumers take turns at the tensor cores: as
+one multiplies, the other takes exponentials. Triton's compiler finds neither the turns nor the
+place in registers by itself, so this is written in Gluon, its lower-level language.
 """
 
 # mypy: disallow-untyped-defs=False, check-untyped-defs=False
@@ -24,13 +25,13 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from roundel._kernels.softmax import tiled
 from roundel._kernels.softmax.plain import Block
-from roundel._kernels.softmax.tiled import absorb, slopes_of, store_summary
+from roundel._kernels.softmax.tiled import absorb, dlogits_of, store_summary
 
 block_classes, project = tiled.block_classes, tiled.project
 
-_SIDE = gl.constexpr(64)  # A team's rows, a tile's classes, and the depth of a piece of a tile.
+_SIDE = gl.constexpr(64)  # A consumer's rows, a tile's classes, and the depth of a tile's piece.
 _RING_PIECES = 24  # 192 KiB.
-_MOST_SLOTS = 6
+_MOST_STAGES = 6
 _START_TILES = 8  # Loading the features takes about as long as this many tiles.
 _TYPES = {torch.float16: gl.float16, torch.bfloat16: gl.bfloat16}
 _LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
@@ -48,10 +49,10 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def _ring(weight, SLOTS: gl.constexpr, PIECES: gl.constexpr):
-    """The tiles' pieces; for each slot, barriers for full and for read; and one for each turn."""
-    pieces = gl.allocate_shared_memory(weight.dtype, [SLOTS * PIECES, _SIDE, _SIDE], weight.layout)
-    ring = pieces, _barriers(SLOTS, 1), _barriers(SLOTS, 2), _barriers(2, 1)
+def _ring(weight, STAGES: gl.constexpr, PIECES: gl.constexpr):
+    """The tiles' pieces; a stage's barriers, for full and for read; and one for each turn."""
+    pieces = gl.allocate_shared_memory(weight.dtype, [STAGES * PIECES, _SIDE, _SIDE], weight.layout)
+    ring = pieces, _barriers(STAGES, 1), _barriers(STAGES, 2), _barriers(2, 1)
     hopper.fence_async_shared()
     return ring
 
@@ -63,19 +64,19 @@ def _run(run, classes):
 
 
 @gluon.jit
-def _feed(weight, ring, run, classes):
+def _produce(weight, ring, run, classes):
     pieces, full, read, _ = ring
-    SLOTS: gl.constexpr = full.shape[0]
-    PIECES: gl.constexpr = pieces.shape[0] // SLOTS
+    STAGES: gl.constexpr = full.shape[0]
+    PIECES: gl.constexpr = pieces.shape[0] // STAGES
     begin, end = _run(run, classes)
     for tile in range(gl.cdiv(end - begin, _SIDE)):
-        slot = tile % SLOTS
-        mbarrier.wait(read.index(slot), (tile // SLOTS & 1) ^ 1)  # A new barrier passes phase 1.
-        mbarrier.expect(full.index(slot), PIECES * _SIDE * _SIDE * 2)
+        stage = tile % STAGES
+        mbarrier.wait(read.index(stage), (tile // STAGES & 1) ^ 1)  # A new barrier passes phase 1.
+        mbarrier.expect(full.index(stage), PIECES * _SIDE * _SIDE * 2)
         for k in gl.static_range(PIECES):
             corner = [begin + tile * _SIDE, k * _SIDE]
-            place = pieces.index(slot * PIECES + k)
-            tma.async_copy_global_to_shared(weight, corner, full.index(slot), place)
+            place = pieces.index(stage * PIECES + k)
+            tma.async_copy_global_to_shared(weight, corner, full.index(stage), place)
 
 
 @gluon.jit
@@ -90,24 +91,24 @@ def _hold(features, row, batch, WIDTH: gl.constexpr):
 
 
 @gluon.jit
-def _logits(held, ring, tile, column, gain, bias, TEAM: gl.constexpr):
+def _logits(held, ring, tile, column, gain, bias, CONSUMER: gl.constexpr):
     """The logits of a tile, and its gains. `gain` and `bias` are padded to whole tiles."""
     pieces, full, read, turns = ring
-    SLOTS: gl.constexpr = full.shape[0]
+    STAGES: gl.constexpr = full.shape[0]
     columns = column + gl.arange(0, _SIDE, _BY_CLASS)
     gains = 1.0 if gain is None else gl.load(gain + columns)[None, :]
     if bias is not None:
         biases = gl.load(bias + columns)[None, :]
-    slot = tile % SLOTS
+    stage = tile % STAGES
     z = gl.zeros((_SIDE, _SIDE), gl.float32, _LOGITS)
-    mbarrier.wait(full.index(slot), tile // SLOTS & 1)
-    mbarrier.wait(turns.index(TEAM), (tile + 1 - TEAM) & 1)
+    mbarrier.wait(full.index(stage), tile // STAGES & 1)
+    mbarrier.wait(turns.index(CONSUMER), (tile + 1 - CONSUMER) & 1)
     for k in gl.static_range(len(held)):
-        piece = pieces.index(slot * len(held) + k).permute((1, 0))
+        piece = pieces.index(stage * len(held) + k).permute((1, 0))
         z = hopper.warpgroup_mma(held[k], piece, z, use_acc=k > 0, is_async=True)
-    mbarrier.arrive(turns.index(1 - TEAM))
+    mbarrier.arrive(turns.index(1 - CONSUMER))
     z = hopper.warpgroup_mma_wait(0, deps=(z,))
-    mbarrier.arrive(read.index(slot))
+    mbarrier.arrive(read.index(stage))
     if gain is not None:
         z *= gains
     if bias is not None:
@@ -116,11 +117,11 @@ def _logits(held, ring, tile, column, gain, bias, TEAM: gl.constexpr):
 
 
 @gluon.jit
-def _summarize_as_team(
+def _summarize_as_consumer(
     features, ring, gain, bias, batch, classes, run, targets, first, out,
-    WIDTH: gl.constexpr, WITH_TOTAL: gl.constexpr, TEAM: gl.constexpr,
+    WIDTH: gl.constexpr, WITH_TOTAL: gl.constexpr, CONSUMER: gl.constexpr,
 ):  # fmt: skip
-    row = (2 * gl.program_id(0) + TEAM) * _SIDE
+    row = (2 * gl.program_id(0) + CONSUMER) * _SIDE
     rows = row + gl.arange(0, _SIDE, _BY_ROW)
     begin, end = _run(run, classes)
     held = _hold(features, row, batch, WIDTH)
@@ -131,7 +132,7 @@ def _summarize_as_team(
     total = gl.zeros((_SIDE,), gl.float32, _BY_ROW)
     for tile in range(gl.cdiv(end - begin, _SIDE)):
         column = begin + tile * _SIDE
-        z = _logits(held, ring, tile, column, gain, bias, TEAM)[0]
+        z = _logits(held, ring, tile, column, gain, bias, CONSUMER)[0]
         if WITH_TOTAL:
             total += gl.sum(z, 1)  # Columns past the end were loaded as zeros.
         if masked < column + _SIDE:
@@ -145,65 +146,65 @@ def _summarize_as_team(
 
 
 @gluon.jit
-def _differentiate_as_team(
-    features, ring, gain, bias, batch, classes, run, terms, out, trays,
-    WIDTH: gl.constexpr, TEAM: gl.constexpr,
+def _differentiate_as_consumer(
+    features, ring, gain, bias, batch, classes, run, terms, out, buffers,
+    WIDTH: gl.constexpr, CONSUMER: gl.constexpr,
 ):  # fmt: skip
-    row = (2 * gl.program_id(0) + TEAM) * _SIDE
+    row = (2 * gl.program_id(0) + CONSUMER) * _SIDE
     rows = row + gl.arange(0, _SIDE, _BY_ROW)
     begin, end = _run(run, classes)
     held = _hold(features, row, batch, WIDTH)
     peak = gl.load(terms + rows, rows < batch, 0.0)
     share = gl.load(terms + batch + rows, rows < batch, 0.0)
     floor = gl.load(terms + 2 * batch + rows, rows < batch, 0.0)
-    tray = trays.index(TEAM)
+    buffer = buffers.index(CONSUMER)
     for tile in range(gl.cdiv(end - begin, _SIDE)):
         column = begin + tile * _SIDE
-        z, gains = _logits(held, ring, tile, column, gain, bias, TEAM)
-        slopes = (slopes_of(z, peak, share, floor) * gains).to(out.dtype)
+        z, gains = _logits(held, ring, tile, column, gain, bias, CONSUMER)
+        dlogits = (dlogits_of(z, peak, share, floor) * gains).to(out.dtype)
         tma.store_wait(0)
-        tray.store(slopes)
+        buffer.store(dlogits)
         hopper.fence_async_shared()
-        tma.async_copy_shared_to_global(out, [row, column], tray)
+        tma.async_copy_shared_to_global(out, [row, column], buffer)
     tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["batch", "classes", "run", "first"])
 def _summarize(
     features, weight, gain, bias, batch, classes, run, targets, first, out,
-    WIDTH: gl.constexpr, SLOTS: gl.constexpr, WITH_TOTAL: gl.constexpr,
+    WIDTH: gl.constexpr, STAGES: gl.constexpr, WITH_TOTAL: gl.constexpr,
 ):  # fmt: skip
-    ring = _ring(weight, SLOTS, (WIDTH + _SIDE - 1) // _SIDE)
+    ring = _ring(weight, STAGES, (WIDTH + _SIDE - 1) // _SIDE)
     gl.warp_specialize([
-        (_summarize_as_team, (
+        (_summarize_as_consumer, (
             features, ring, gain, bias, batch, classes, run, targets, first, out,
             WIDTH, WITH_TOTAL, gl.constexpr(0),
         )),
-        (_summarize_as_team, (
+        (_summarize_as_consumer, (
             features, ring, gain, bias, batch, classes, run, targets, first, out,
             WIDTH, WITH_TOTAL, gl.constexpr(1),
         )),
-        (_feed, (weight, ring, run, classes)),
+        (_produce, (weight, ring, run, classes)),
     ], [4, 1], [240, 24])  # fmt: skip
 
 
 @gluon.jit(do_not_specialize=["batch", "classes", "run"])
 def _differentiate(
     features, weight, gain, bias, batch, classes, run, terms, out,
-    WIDTH: gl.constexpr, SLOTS: gl.constexpr,
+    WIDTH: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
-    ring = _ring(weight, SLOTS, (WIDTH + _SIDE - 1) // _SIDE)
-    trays = gl.allocate_shared_memory(out.dtype, [2, _SIDE, _SIDE], out.layout)
+    ring = _ring(weight, STAGES, (WIDTH + _SIDE - 1) // _SIDE)
+    buffers = gl.allocate_shared_memory(out.dtype, [2, _SIDE, _SIDE], out.layout)
     gl.warp_specialize([
-        (_differentiate_as_team, (
-            features, ring, gain, bias, batch, classes, run, terms, out, trays,
+        (_differentiate_as_consumer, (
+            features, ring, gain, bias, batch, classes, run, terms, out, buffers,
             WIDTH, gl.constexpr(0),
         )),
-        (_differentiate_as_team, (
-            features, ring, gain, bias, batch, classes, run, terms, out, trays,
+        (_differentiate_as_consumer, (
+            features, ring, gain, bias, batch, classes, run, terms, out, buffers,
             WIDTH, gl.constexpr(1),
         )),
-        (_feed, (weight, ring, run, classes)),
+        (_produce, (weight, ring, run, classes)),
     ], [4, 1], [240, 24])  # fmt: skip
 
 
@@ -238,11 +239,11 @@ def _plan(block: Block) -> tuple[tuple[int, int], list[Any], dict[str, Any]]:
     run = _quickest_run(row_tiles, class_tiles, tiled.processors(block.weight.device))
     features, weight = map(tiled.aligned, (block.features, block.weight))
     gain, bias = map(_in_whole_tiles, (block.gain, block.bias))
-    slots = min(_RING_PIECES // cdiv(width, side), _MOST_SLOTS)
+    stages = min(_RING_PIECES // cdiv(width, side), _MOST_STAGES)
     return (
         (row_tiles, cdiv(class_tiles, run)),
         [features, _in_pieces(weight), gain, bias, batch, classes, run],
-        {"WIDTH": width, "SLOTS": slots, "num_warps": 4, "maxnreg": 168},
+        {"WIDTH": width, "STAGES": stages, "num_warps": 4, "maxnreg": 168},
     )
 
 
@@ -258,7 +259,7 @@ def summarize(block: Block, with_total: bool) -> Tensor:
 
 def differentiate(block: Block, terms: Tensor) -> Tensor:
     grid, arguments, options = _plan(block)
-    out = tiled.new_slopes(block)
+    out = tiled.new_dlogits(block)
     with torch.cuda.device(out.get_device()):
         _differentiate[grid](*arguments, terms, _in_pieces(out), **options)
         tiled.put_at_targets(out, block, terms[3])

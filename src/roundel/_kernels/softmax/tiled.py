@@ -72,7 +72,7 @@ def store_summary(out, rows, batch, peak, mass, total):
 
 
 @triton.jit
-def slopes_of(z, peak, share, floor):
+def dlogits_of(z, peak, share, floor):
     return tl.exp2((z - peak[:, None]) * _LOG2_E) * share[:, None] - floor[:, None]
 
 
@@ -113,17 +113,17 @@ def _summarize(
 
 
 @triton.jit
-def _store_slopes(out, z, gain, bias, row, column, classes, peak, share, floor):
+def _store_dlogits(out, z, gain, bias, row, column, classes, peak, share, floor):
     columns = column + tl.arange(0, z.shape[1])
     if gain is not None:
         gains = _per_class(gain, columns, classes)
         z *= gains
     if bias is not None:
         z += _per_class(bias, columns, classes)
-    slopes = slopes_of(z, peak, share, floor)
+    dlogits = dlogits_of(z, peak, share, floor)
     if gain is not None:
-        slopes *= gains
-    out.store([row, column], slopes.to(out.dtype))
+        dlogits *= gains
+    out.store([row, column], dlogits.to(out.dtype))
 
 
 @triton.jit(do_not_specialize=["batch", "classes", "run"])
@@ -145,8 +145,8 @@ def _differentiate(
         # Half a tile at a time needs half the shared memory on its way out.
         left, right = z.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
         middle = column + COLUMNS // 2
-        _store_slopes(out, left, gain, bias, row, column, classes, peak, share, floor)
-        _store_slopes(out, right, gain, bias, row, middle, classes, peak, share, floor)
+        _store_dlogits(out, left, gain, bias, row, column, classes, peak, share, floor)
+        _store_dlogits(out, right, gain, bias, row, middle, classes, peak, share, floor)
 
 
 @triton.jit(do_not_specialize=["first", "batch", "classes"])
@@ -215,20 +215,20 @@ def summarize(block: Block, with_total: bool) -> Tensor:
     return out
 
 
-def new_slopes(block: Block) -> Tensor:
+def new_dlogits(block: Block) -> Tensor:
     batch, classes = len(block.features), len(block.weight)
     return block.features.new_empty(batch, triton.cdiv(classes, 64) * 64)[:, :classes]
 
 
-def put_at_targets(slopes: Tensor, block: Block, exact: Tensor) -> None:
-    batch, classes = slopes.shape
+def put_at_targets(out: Tensor, block: Block, exact: Tensor) -> None:
+    batch, classes = out.shape
     _put_at_targets[(triton.cdiv(batch, 128),)](
-        slopes, slopes.stride(0), exact, block.gain, block.targets, block.first, batch, classes, 128
+        out, out.stride(0), exact, block.gain, block.targets, block.first, batch, classes, 128
     )
 
 
 def differentiate(block: Block, terms: Tensor) -> Tensor:
-    tile, out = _DIFFERENTIATE, new_slopes(block)
+    tile, out = _DIFFERENTIATE, new_dlogits(block)
     grid, arguments, options = _plan(block, tile)
     halves = TensorDescriptor.from_tensor(out, [tile.rows, tile.columns // 2])
     with torch.cuda.device(out.get_device()):
