@@ -21,10 +21,6 @@ class Gpu:
         return f"cuda:{self.cuda_index} is {self.name} ({smi}{self.pci_address}, {self.uuid})"
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
-
-
 def from_driver() -> tuple[str | None, list[Gpu]]:
     """The driver's version and its GPUs, as nvidia-smi shows them, if it can be asked."""
     try:
@@ -45,8 +41,8 @@ def from_driver() -> tuple[str | None, list[Gpu]]:
             except pynvml.NVMLError:  # Kept from this container, or off the bus.
                 continue
             address = _address(pci.domain, pci.bus, pci.device)
-            gpus.append(Gpu(None, index, _text(name), address, _text(uuid)))
-        return _text(pynvml.nvmlSystemGetDriverVersion()), gpus
+            gpus.append(Gpu(None, index, name, address, uuid))
+        return pynvml.nvmlSystemGetDriverVersion(), gpus
     except pynvml.NVMLError:
         return None, []
     finally:
@@ -68,11 +64,11 @@ def inventory() -> list[Gpu]:
     for index in range(visible_count()):
         properties: Any = torch.cuda.get_device_properties(index)
         uuid = f"GPU-{properties.uuid}"
-        twin = unmatched.pop(uuid, None)
+        smi_index = unmatched.pop(uuid).smi_index if uuid in unmatched else None
         address = _address(
             properties.pci_domain_id, properties.pci_bus_id, properties.pci_device_id
         )
-        gpus.append(Gpu(index, twin.smi_index if twin else None, properties.name, address, uuid))
+        gpus.append(Gpu(index, smi_index, properties.name, address, uuid))
     return gpus + list(unmatched.values())
 
 
