@@ -157,11 +157,9 @@ class RayExecutor:
         )
 
     def _number_ranks(self, extra: Mapping[str, Any]) -> None:
-        patience = self.settings.timeout_s + self.settings.placement_group_timeout_s
+        timeout = self.settings.timeout_s + self.settings.placement_group_timeout_s
         try:
-            places = ray.get(
-                [worker.location.remote() for worker in self.workers], timeout=patience
-            )
+            places = ray.get([worker.location.remote() for worker in self.workers], timeout=timeout)
         except ray.exceptions.GetTimeoutError:
             raise self._no_room() from None
         nodes: dict[str, list[int]] = {}

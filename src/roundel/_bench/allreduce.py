@@ -79,11 +79,11 @@ def _contenders(size: int, mpi: Any) -> dict[str, Callable[[], object]]:
     def data(dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.rand(size // dtype.itemsize).add_(lifecycle.rank()).to(dtype)
 
-    ours, half, brain, gloo = data(), data(torch.float16), data(torch.bfloat16), data()
+    ours, half, bfloat, gloo = data(), data(torch.float16), data(torch.bfloat16), data()
     contenders: dict[str, Callable[[], object]] = {
         "Roundel": lambda: allreduce_(ours, op=Sum),
         "float16": lambda: allreduce_(half, op=Sum),
-        "bfloat16": lambda: allreduce_(brain, op=Sum),
+        "bfloat16": lambda: allreduce_(bfloat, op=Sum),
     }
     if size <= _SMALL:
         contenders |= {

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from roundel._collectives.objects import allgather_object
 from roundel._collectives.verbs import moving, reducing
 from roundel._job.lifecycle import current_job, device
-from roundel._rendezvous import addresses
 from roundel._rendezvous.addresses import interface_of
 
 Contenders = Mapping[str, Callable[[], object]]
@@ -61,14 +60,14 @@ def start_gloo(backend: str = "gloo") -> None:
     """Make torch.distributed's default group among the job's ranks, with Gloo on its interface."""
     rendezvous = current_job("start_gloo()").rendezvous
     store = dist.PrefixStore("peer", rendezvous.store) if rendezvous.store else dist.HashStore()
-    os.environ["GLOO_SOCKET_IFNAME"] = addresses.interface_of(rendezvous.address)
+    os.environ["GLOO_SOCKET_IFNAME"] = interface_of(rendezvous.address)
     dist.init_process_group(backend, store=store, rank=rendezvous.rank, world_size=rendezvous.size)
 
 
 def start_nccl() -> int:
     """As `start_gloo`, with NCCL. Returns how many ranks use this rank's GPU.
 
-    NCCL refuses ranks that share a GPU. So then each plays a host, and they talk over sockets.
+    NCCL refuses ranks that share a GPU. Each then poses as its own host, and they use sockets.
     """
     job = current_job("start_nccl()")
     torch.cuda.set_device(device())

@@ -18,7 +18,7 @@ _SETTINGS = {"start_timeout": _SECONDS, "timeline": "", "controller": "gloo", "e
 
 
 def _on_each_rank() -> dict[str, Any]:
-    os.dup2(2, 1)  # A library's chatter must not end up in the JSON.
+    os.dup2(2, 1)  # What a library prints must not end up in the JSON.
     faulthandler.dump_traceback_later(_SECONDS, exit=True)  # A GPU can hang beyond any timeout.
     roundel.init()
     rank, wrong = roundel.rank(), []

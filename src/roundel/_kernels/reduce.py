@@ -41,7 +41,7 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def reduce_in_torch(
     target: Tensor, sources: Sequence[Tensor], how: Reduction, weights: Sequence[float] = ()
 ) -> None:
-    """The twin of the native kernel, on any device."""
+    """What the native kernel does, on any device."""
     if target.dtype == torch.bool:
         target.copy_(functools.reduce(_COMBINE[how.op], sources))
     elif target.is_complex() and how.op == "sum":
@@ -55,15 +55,15 @@ def reduce_in_torch(
         total = functools.reduce(_COMBINE[how.op], terms)
         target.copy_(_times(total if how.divisor == 1 else total / how.divisor, how.postscale))
     else:
-        target.copy_(_reduce_integers([_cut(x, how.prescale, x.dtype) for x in sources], how))
+        target.copy_(_reduce_integers([_scale(x, how.prescale, x.dtype) for x in sources], how))
 
 
 def _times(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
 
 
-def _cut(x: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
-    """x * factor, cut toward zero and held inside the range of `dtype`."""
+def _scale(x: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
+    """x * factor, truncated toward zero and held inside the range of `dtype`."""
     if factor == 1:
         return x.to(dtype)
     limits = torch.iinfo(dtype)
@@ -89,4 +89,5 @@ def _reduce_integers(sources: Sequence[Tensor], how: Reduction) -> Tensor:
     else:
         flip = -(2**63) if unsigned and how.op in ("min", "max") else 0
         total = functools.reduce(_COMBINE[how.op], [x ^ flip for x in terms]) ^ flip
-    return _cut(total.to(dtype) if unsigned or how.op == "product" else total, how.postscale, dtype)
+    wraps = unsigned or how.op == "product"
+    return _scale(total.to(dtype) if wraps else total, how.postscale, dtype)

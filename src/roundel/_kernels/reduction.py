@@ -11,8 +11,8 @@ FLOAT_TYPES = frozenset((*HALF_TYPES, torch.float32, torch.float64))
 class Reduction(NamedTuple):
     """op(prescale * x0, prescale * x1, ...) / divisor * postscale, from left to right.
 
-    Half types are reduced in float32. Integers are cut toward zero after each factor, and their
-    average is exact.
+    Half types are reduced in float32. Integers are truncated toward zero after each factor, and
+    their average is exact.
     """
 
     op: str = "sum"  # or "min", "max", "product"

@@ -28,7 +28,7 @@ def allreduce(
     """Return op(prescale_factor * tensor of each rank) * postscale_factor, as a new tensor.
 
     Every rank of `process_set` must call this with the same shape, dtype and arguments, and all
-    get the same bits. Half types are summed in float32; an integer average is cut toward zero.
+    get the same bits. Half types are summed in float32; an integer average rounds toward zero.
 
     Raises:
         MismatchError: On every rank, if they disagree. The job stays usable.
