@@ -146,7 +146,7 @@ def burn(seed):
 @pytest.mark.long
 def test_ten_thousand_even_steps_on_a_busy_machine_raise_no_alarm(ranks):
     def work():
-        matrix, steps = torch.randn(300, 300), itertools.count()
+        matrix, steps = torch.randn(220, 220), itertools.count()
 
         def pause(phase):
             matrix @ matrix

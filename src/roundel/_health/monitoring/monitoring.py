@@ -62,8 +62,8 @@ class Monitoring:
 
     def handle(self, event: Event) -> None:
         match event:
-            case Received(rank, {"kind": "step times", "group": group, "window": [usual, error]}):
-                self._arrived.append((group, rank, Window(Step(*usual), error)))
+            case Received(rank, {"kind": "step times", "group": group, "window": [usual, *rest]}):
+                self._arrived.append((group, rank, Window(Step(*usual), *rest)))
                 self._compare()
             case _:
                 self._statuses.handle(event)

@@ -6,6 +6,7 @@ time: the part of a step that is not spent waiting. A window is a run of steps t
 
 import math
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from roundel._errors import name_ranks
@@ -15,6 +16,7 @@ _LEAST_EXCESS = 0.06  # Of a typical rank's own time.
 _LEAST_COST = 0.02  # Of a step.
 _LEAST_SECONDS = 2e-4  # Caches and the cores' clocks make smaller differences than this.
 _STANDARD_ERRORS = 5
+_OWN = attrgetter("own")
 _PHASES = (
     "before backward (loading data, or the forward pass)",
     "in backward",
@@ -38,7 +40,8 @@ class Step(NamedTuple):
 
 class Window(NamedTuple):
     usual: Step
-    error: float  # The standard error of its own time.
+    own: float  # That of the usual step, ...
+    error: float  # ... and its standard error.
 
 
 class Slow(NamedTuple):
@@ -54,11 +57,11 @@ def _mean(steps: Sequence[Step]) -> Step:
 
 def summarise(steps: Sequence[Step]) -> Window:
     """Only the faster half counts, since logging, saving and noise only ever add time."""
-    faster = sorted(steps, key=lambda step: step.own)[: (len(steps) + 1) // 2]
+    faster = sorted(steps, key=_OWN)[: (len(steps) + 1) // 2]
     own = (usual := _mean(faster)).own
     deviation = math.sqrt(sum((step.own - own) ** 2 for step in faster) / len(faster))
     # For normal noise, half a sample has 0.55 of its deviation, and its mean 1.2 of its error.
-    return Window(usual, deviation * 1.2 / 0.55 / math.sqrt(len(steps)))
+    return Window(usual, own, deviation * 1.2 / 0.55 / math.sqrt(len(steps)))
 
 
 def find_slow_rank(history: Mapping[int, Sequence[Window]]) -> Slow | None:
@@ -72,16 +75,18 @@ def find_slow_rank(history: Mapping[int, Sequence[Window]]) -> Slow | None:
 
 def _compare(history: Mapping[int, Sequence[Window]]) -> Slow | None:
     """Compare the slowest rank, which sets the job's pace, with the median one."""
-    own = {rank: sum(w.usual.own for w in each) / len(each) for rank, each in history.items()}
+    own = {rank: sum(map(_OWN, each)) / len(each) for rank, each in history.items()}
     order = sorted(own, key=own.__getitem__)
     slowest, median = order[-1], order[(len(order) - 1) // 2]
+    if own[slowest] - own[median] < max(_LEAST_EXCESS * own[median], _LEAST_SECONDS):
+        return None
     step, typical = (_mean([w.usual for w in history[rank]]) for rank in (slowest, median))
     excess = step.own - typical.own - step.doubt - typical.doubt
-    if excess < max(_LEAST_EXCESS * typical.own, _LEAST_COST * step.whole, _LEAST_SECONDS):
+    if excess < max(_LEAST_EXCESS * typical.own, _LEAST_COST * step.whole):
         return None
     pairs = list(zip(history[slowest], history[median], strict=True))
     error = math.sqrt(sum(a.error**2 + b.error**2 for a, b in pairs)) / len(pairs)
-    lapses = sum(a.usual.own - b.usual.own < excess / 3 for a, b in pairs)
+    lapses = sum(a.own - b.own < excess / 3 for a, b in pairs)
     if excess < _STANDARD_ERRORS * error or lapses > len(pairs) // 5:
         return None
     others = [rank for rank in order[:-1] if own[rank] - typical.own > 0.6 * excess]

@@ -1,13 +1,11 @@
 """Counts a rank's training steps, and times some of them."""
 
-import enum
 import functools
-import itertools
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any
 
@@ -17,22 +15,27 @@ from roundel._health.monitoring.slow_rank import Step, Window, summarise
 
 PERIOD, TIMED = 40, 16  # The last 16 of every 40 steps are a window.
 _LEAST_GAP = 0.1  # Seconds between the starts of windows. It bounds the cost for tiny steps.
-_MOST_MARKS = 4096  # Of one step. A script may never call step().
+_MOST_MARKS = 2**14  # Of one window. A script may never call step().
 
 
-class Phase(enum.IntEnum):
-    BEFORE = 0
-    BACKWARD = 1
-    AFTER = 2
+_Times = tuple[float, float, float]
+"""Seconds since some origin: all of them, those in other collectives, and those without a core."""
+
+
+class Phase:
+    """The parts of a step. They are no enum, whose members take ten times as long to look up."""
+
+    BEFORE, BACKWARD, AFTER = range(3)
     WAITING = 3  # For the gradients of the other ranks.
+    NEXT_STEP = 4  # As BEFORE, at the beginning of a step.
 
 
 class _HostClock:
-    """Times one thread, less its waits in other collectives and its waits for a free core."""
+    """Times one thread, its waits in other collectives, and its waits for a free core."""
 
     def __init__(self, waited: dict[int, float]) -> None:
         waited.setdefault(thread := threading.get_ident(), 0.0)
-        queued: Callable[[], bytes] = b"0 0".strip
+        queued: Callable[[], bytes] = functools.partial(bytes, b"0 0")
         try:  # The second number in this file is the nanoseconds spent waiting for a core.
             self._file = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
             queued = functools.partial(os.pread, self._file, 96, 0)
@@ -46,15 +49,8 @@ class _HostClock:
         if self._file >= 0:
             os.close(self._file)
 
-    def is_ready(self, reading: Any) -> bool:
-        return True
-
-    def between(self, first: Any, last: Any) -> tuple[float, float, float]:
-        """All the seconds between two readings, the thread's own, and the doubt about those."""
-        whole, waited = last[1] - first[1], last[2] - first[2]
-        queued = (int(last[0].split()[1]) - int(first[0].split()[1])) / 1e9
-        doubt = min(waited, queued) / 2  # The two kinds of wait may have overlapped, or not.
-        return whole, whole - waited - queued + doubt, doubt
+    def times(self, readings: Sequence[Any]) -> list[_Times] | None:
+        return [(now, waited, int(queued.split()[1]) / 1e9) for queued, now, waited in readings]
 
 
 class _GpuClock:
@@ -70,12 +66,27 @@ class _GpuClock:
         event.record(torch.cuda.current_stream(self._device))
         return event
 
-    def is_ready(self, reading: Any) -> bool:
-        return not torch.cuda.is_current_stream_capturing() and reading.query()
+    def times(self, events: Sequence[Any]) -> list[_Times] | None:
+        """None while the GPU has not passed them all."""
+        if torch.cuda.is_current_stream_capturing() or not all(e.query() for e in events[::-1]):
+            return None
+        return [(events[0].elapsed_time(event) / 1e3, 0.0, 0.0) for event in events]
 
-    def between(self, first: Any, last: Any) -> tuple[float, float, float]:
-        seconds = first.elapsed_time(last) / 1e3
-        return seconds, seconds, 0.0
+
+def _steps(phases: Sequence[int], times: Sequence[_Times]) -> list[Step]:
+    """Add up the spans between marks. The first and the last mark each begin a step."""
+    steps, own, doubt, began = [], [0.0] * 3, 0.0, times[0][0]
+    for phase, following, first, last in zip(phases, phases[1:], times, times[1:], strict=False):
+        if phase != Phase.WAITING:
+            waited, queued = last[1] - first[1], last[2] - first[2]
+            unsure = waited and min(waited, queued) / 2  # They may have overlapped, or not.
+            index = Phase.BEFORE if phase == Phase.NEXT_STEP else phase
+            own[index] += last[0] - first[0] - waited - queued + unsure
+            doubt += unsure
+        if following == Phase.NEXT_STEP:
+            steps.append(Step(own[0], own[1], own[2], last[0] - began, doubt))
+            own, doubt, began = [0.0] * 3, 0.0, last[0]
+    return steps
 
 
 class StepTimer:
@@ -94,13 +105,13 @@ class StepTimer:
         self.ended_at: deque[float] = deque(maxlen=20)  # The latest steps, by `time.monotonic`.
         self.latest: Window | None = None
         self.gpu: torch.device | None = None
-        self.marks: deque[tuple[Phase, Any]] = deque(maxlen=_MOST_MARKS)
+        self.marks: deque[tuple[int, Any]] = deque(maxlen=_MOST_MARKS)
         self.read: Callable[[], Any] = NoneType
         self._report = report
         self._waited = {} if waited is None else waited
         self._stepped: set[int] = set()
         self._clock: _HostClock | _GpuClock | None = None  # Until its window has been reported.
-        self._timed: list[list[tuple[Phase, Any]]] = []
+        self._window: list[tuple[int, Any]] = []  # The marks of a window that has ended.
         self._began_at = -_LEAST_GAP
 
     def step(self, optimizer: int = 0) -> None:
@@ -111,36 +122,25 @@ class StepTimer:
         self._stepped = {optimizer}
         self.steps += 1
         self.ended_at.append(now := time.monotonic())
-        place, mark = self.steps % PERIOD, (Phase.BEFORE, self.read())
+        place = self.steps % PERIOD
         if self.read is not NoneType:
-            marks = [*self.marks, mark]
-            if len(marks) <= _MOST_MARKS and all(reading for _, reading in marks):
-                self._timed.append(marks)
-            if place == 0:
-                self.read = NoneType
-        if self._clock and self.read is NoneType:
-            self._finish_window(self._clock)
+            self.marks.append((Phase.NEXT_STEP, self.read()))
+            if place:
+                return
+            self._window, self.read = list(self.marks), NoneType
+        self.marks.clear()
+        if self._clock:
+            self._report_window(self._clock)
         elif place == PERIOD - TIMED and self._report and now - self._began_at >= _LEAST_GAP:
             self._clock = _GpuClock(self.gpu) if self.gpu else _HostClock(self._waited)
             self._began_at, self.read = now, self._clock.read
-            mark = Phase.BEFORE, self.read()
-        self.marks.clear()
-        self.marks.append(mark)
+            self.marks.append((Phase.NEXT_STEP, self.read()))
 
-    def _finish_window(self, clock: _HostClock | _GpuClock) -> None:
-        newest_first = (reading for marks in self._timed[::-1] for _, reading in marks[::-1])
-        if not all(map(clock.is_ready, newest_first)):
-            return
-        timed, self._timed, self._clock = self._timed, [], None
-        steps = []
-        for marks in timed:
-            phases, whole, doubt = [0.0] * len(Phase), 0.0, 0.0
-            for (phase, first), (_, last) in itertools.pairwise(marks):
-                seconds, own, unsure = clock.between(first, last)
-                phases[phase] += own
-                whole += seconds
-                doubt += unsure * (phase is not Phase.WAITING)
-            steps.append(Step(phases[0], phases[1], phases[2], whole, doubt))
-        if self._report and len(steps) > TIMED // 2:
-            self.latest = summarise(steps)
+    def _report_window(self, clock: _HostClock | _GpuClock) -> None:
+        phases, readings = zip(*self._window, strict=True)
+        if self._report and len(readings) < _MOST_MARKS and all(readings):
+            if (times := clock.times(readings)) is None:
+                return  # The next step tries again.
+            self.latest = summarise(_steps(phases, times))
             self._report(self.latest)
+        self._window, self._clock = [], None
