@@ -3,10 +3,12 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 namespace roundel::dlpack {
 
 constexpr char kCapsuleName[] = "dlpack_exchange_api";
+constexpr int kMostAxes = 16, kMostWords = 4 + 2 * kMostAxes;
 
 struct Tensor {
   void* data;
@@ -30,7 +32,18 @@ inline bool is_contiguous(const Tensor& tensor) {
   for (int axis = tensor.axes - 1; axis >= 0; elements *= tensor.shape[axis--]) {
     if (tensor.shape[axis] != 1 && tensor.strides[axis] != elements) return false;
   }
-  return tensor.data && elements;
+  return elements;
+}
+
+// Write its device, dtype and shape, and its strides if asked. Returns the number of words.
+inline int spell(const Tensor& tensor, bool strides, int64_t* words) {
+  int used = 0;
+  for (int64_t word : {tensor.device_type, tensor.device_index, int32_t(tensor.dtype), tensor.axes}) words[used++] = word;
+  for (int axis = 0; axis < tensor.axes; ++axis) {
+    words[used++] = tensor.shape[axis];
+    if (strides) words[used++] = tensor.strides[axis];
+  }
+  return used;
 }
 
 }  // namespace roundel::dlpack

@@ -16,7 +16,7 @@ namespace roundel {
 namespace {
 
 // Raise it with any change to a call or a packed layout; native.py refuses another number.
-constexpr int kInterface = 4;
+constexpr int kInterface = 5;
 
 // Reads positional arguments in turn. After a bad one, `ok` is false and an exception is set.
 class Arguments {
@@ -365,20 +365,40 @@ PyObject* module_first_non_finite(PyObject*, PyObject* const* args, Py_ssize_t g
   return PyLong_FromSize_t(index);
 }
 
+// False for an object that the framework cannot describe, or that has no memory.
+bool describe(PyObject* capsule, PyObject* object, dlpack::Tensor& tensor) {
+  auto* interface = static_cast<dlpack::Interface*>(PyCapsule_GetPointer(capsule, dlpack::kCapsuleName));
+  if (interface && interface->major == 1 && interface->describe && !interface->describe(object, &tensor)) {
+    return tensor.data && tensor.axes <= dlpack::kMostAxes;
+  }
+  PyErr_Clear();
+  return false;
+}
+
 PyObject* module_form_of(PyObject*, PyObject* const* args, Py_ssize_t given) {
   if (!Arguments(args, given, 2).ok) return nullptr;
-  auto* interface = static_cast<dlpack::Interface*>(PyCapsule_GetPointer(args[0], dlpack::kCapsuleName));
-  if (!interface) return nullptr;
   dlpack::Tensor tensor;
-  if (interface->major != 1 || !interface->describe || interface->describe(args[1], &tensor)) {
-    PyErr_Clear();
-    Py_RETURN_NONE;
+  if (!describe(args[0], args[1], tensor) || !dlpack::is_contiguous(tensor)) Py_RETURN_NONE;
+  int64_t words[dlpack::kMostWords];
+  return PyBytes_FromStringAndSize(reinterpret_cast<char*>(words), dlpack::spell(tensor, false, words) * 8);
+}
+
+PyObject* module_layouts_of(PyObject*, PyObject* const* args, Py_ssize_t given) {
+  Arguments a(args, given, 3);
+  if (!a.require(a.ok && PyList_Check(args[2]), "not a list")) return nullptr;
+  const Py_ssize_t length = PyList_Size(args[2]);
+  int64_t* words = PyMem_New(int64_t, length * dlpack::kMostWords);
+  if (!words) return PyErr_NoMemory();
+  Py_ssize_t used = 0, index = 0;
+  for (dlpack::Tensor tensor; index < length; ++index) {
+    PyObject* item = PyList_GetItem(args[2], index);
+    if (reinterpret_cast<PyObject*>(Py_TYPE(item)) != args[1] || !describe(args[0], item, tensor)) break;
+    used += dlpack::spell(tensor, true, words + used);
   }
-  constexpr int kMostAxes = 16;
-  if (tensor.axes > kMostAxes || !dlpack::is_contiguous(tensor)) Py_RETURN_NONE;
-  int64_t form[3 + kMostAxes] = {tensor.device_type, tensor.device_index, tensor.dtype};
-  for (int axis = 0; axis < tensor.axes; ++axis) form[3 + axis] = tensor.shape[axis];
-  return PyBytes_FromStringAndSize(reinterpret_cast<char*>(form), (3 + tensor.axes) * sizeof *form);
+  PyObject* result =
+      index < length ? Py_NewRef(Py_None) : PyBytes_FromStringAndSize(reinterpret_cast<char*>(words), used * 8);
+  PyMem_Free(words);
+  return result;
 }
 
 PyObject* module_segment_bytes(PyObject*, PyObject* const* args, Py_ssize_t given) {
@@ -431,6 +451,7 @@ PyMethodDef module_methods[] = {
     FAST("reduce", module_reduce),
     FAST("first_non_finite", module_first_non_finite),
     FAST("form_of", module_form_of),
+    FAST("layouts_of", module_layouts_of),
     FAST("segment_bytes", module_segment_bytes),
     {"isas", module_isas, METH_NOARGS, nullptr},
     {"isa", module_isa, METH_NOARGS, nullptr},

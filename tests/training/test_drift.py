@@ -123,15 +123,36 @@ def test_what_one_rank_does_to_its_model_after_training_is_no_error(ranks, chang
             model.load_state_dict(Net(seed=1).state_dict(), strict=False)
         elif roundel.rank() == 0 and change == "cast":
             model.half()
-        elif roundel.rank() == 0:  # As libraries copy a moving average into the model.
-            for parameter in model.parameters():
-                parameter.data.add_(1)
+        elif roundel.rank() == 0:  # As libraries merge a low-rank adapter into the model.
+            model.head.weight.data.add_(1)
         with logged() as messages:
             roundel.shutdown()
         return messages
 
     # A write through `.data` cannot be told from drift for sure, and so gets a warning.
     assert any(ranks(2).run(work)) == (change == "data")
+
+
+@pytest.mark.parametrize("then", ["save", "join", "shutdown"])
+def test_the_rounding_errors_of_a_late_nudge_are_no_fault(ranks, then, tmp_path):
+    def work():
+        who, model, optimizer = start(3)
+        nudge = torch.full_like(model.head.weight, 0.3 + roundel.rank())
+        model.head.weight.data.add_(nudge).sub_(nudge)
+        model.register_buffer("cache", torch.ones(1 + roundel.rank()), persistent=False)
+        train(who, model, optimizer, 1)
+        with logged() as messages:
+            if then == "save":
+                roundel.checkpoint.save(tmp_path / "saved", model, optimizer)
+            elif then == "join":
+                roundel.join()
+                train(who, model, optimizer, roundel.rank())
+                roundel.join()
+            roundel.shutdown()
+        return messages, model.head.weight.detach()
+
+    (quiet, first), (also_quiet, second) = ranks(2).run(work)
+    assert not quiet and not also_quiet and torch.equal(first, second) == (then != "shutdown")
 
 
 def test_horovod_logs_drift_once_and_goes_on(ranks):

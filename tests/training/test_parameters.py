@@ -236,6 +236,44 @@ def test_all_that_state_dict_holds_survives(ranks, how):
     torch.testing.assert_close(ranks(2).run(work), [expected] * 2)
 
 
+def test_a_wrapper_that_shares_its_groups_goes_on_sharing_them(ranks):
+    class Delegating(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
+
+        def state_dict(self):
+            return self.inner.state_dict()
+
+        def load_state_dict(self, saved):
+            self.inner.load_state_dict(saved)
+
+    def work():
+        rates = [0.1 + roundel.rank(), 0.2, 0.3]
+        groups = zip([[], Net().parameters(), []], rates, strict=True)
+        outer = Delegating(torch.optim.SGD([{"params": p, "lr": lr} for p, lr in groups]))
+        roundel.broadcast_optimizer_state(outer)
+        outer.param_groups[1]["lr"] = 0.5
+        return [group["lr"] for group in outer.inner.param_groups]
+
+    assert ranks(2).run(work) == [[0.1, 0.5, 0.3]] * 2
+
+
+def test_what_comes_with_an_added_group_is_copied_or_reduced(ranks):
+    def loop(who):
+        model = Net()
+        optimizer = who.wrap(torch.optim.SGD(model.body.parameters(), 0.1), model)
+        who.mean(partial(loss_of, model, 0)).backward()
+        optimizer.add_param_group({"params": model.head.parameters()})  # They have gradients.
+        optimizer.step()
+        torch.manual_seed(who.ranks[0])
+        model.body.append(nn.Linear(7, 7).double())
+        model.body[-1].weight.requires_grad_(False)
+        optimizer.add_param_group({"params": [model.body[-1].bias]})
+        return train(who, model, optimizer, 2)
+
+    equals_one_process(ranks(2), loop)
+
+
 def test_elastic_state_covers_added_groups_and_parameters_of_no_model(ranks):
     def start(who):
         model, gain = Net(), nn.Parameter(torch.ones(1).double())

@@ -6,6 +6,7 @@ ordinary call.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -23,7 +24,7 @@ from roundel._engine.direct import direct_call
 from roundel._engine.request import Context, Request, Spec
 from roundel._kernels import native
 from roundel._kernels.flags import Flags
-from roundel._kernels.native import form_of
+from roundel._kernels.native import form_of, layouts_of
 from roundel._kernels.packing import PaddedList
 
 _DTYPE = attrgetter("dtype")
@@ -35,7 +36,7 @@ _CONSTANTS = (int, float, str, Cast)  # A tensor or a user's compressor may chan
 def plain(tensors: Sequence[Tensor]) -> bool:
     """Whether the memory of each of these strided tensors holds its values as they are."""
     ordinary = set(map(type, tensors)) == {Tensor} and not any(map(Tensor.is_neg, tensors))
-    return ordinary and all(map(Tensor.data_ptr, tensors))
+    return ordinary and all(compress(map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors)))
 
 
 class PersistentOperation:
@@ -53,6 +54,7 @@ class PersistentOperation:
         self._process_set = process_set
         self._ranks: tuple[int, ...] = ()  # Those that the pattern's direct call was made for.
         self._pattern = Request(spec, name)
+        self._last_fit: bytes | None = None
         self._lengths = list(map(Tensor.numel, tensors))
         self._dtypes = list(map(_DTYPE, tensors))
         self._devices = list(map(Tensor.get_device, tensors))
@@ -75,13 +77,18 @@ class PersistentOperation:
         spec = reduction_spec("allreduce", tensors, op, prescale, postscale, **fields)
         return PersistentOperation(spec, tensors, name, process_set)
 
-    def fits(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether they have the lengths, dtypes and devices of the examples."""
-        return (
-            list(map(Tensor.numel, tensors)) == self._lengths
+    def fits(self, tensors: list[Tensor]) -> bool:
+        """Whether they are `plain`, and have the lengths, dtypes and devices of the examples."""
+        if (layouts := layouts_of(tensors)) and layouts == self._last_fit:
+            return not any(map(Tensor.is_neg, tensors))
+        fits = (
+            plain(tensors)
+            and list(map(Tensor.numel, tensors)) == self._lengths
             and list(map(_DTYPE, tensors)) == self._dtypes
             and list(map(Tensor.get_device, tensors)) == self._devices
         )
+        self._last_fit = layouts if fits else None
+        return fits
 
     def start(
         self,

@@ -5,12 +5,13 @@ import struct
 from array import array
 from collections.abc import Callable, Iterable
 from itertools import accumulate
+from typing import Any
 
 import torch
 
 from roundel._kernels.reduction import Reduction
 
-_INTERFACE = 4
+_INTERFACE = 5
 
 missing: str | None = None
 """Why the core cannot be used, or None if it can."""
@@ -31,14 +32,25 @@ _OPS = {"sum": 0, "min": 1, "max": 2, "product": 3}
 _KINDS = {"allreduce": 0, "broadcast": 1, "allgather": 2}
 _REDUCTION = struct.Struct("iiiidd")
 
-form_of: Callable[[torch.Tensor], bytes | None] = (
-    (lambda tensor: None)
-    if missing
-    else functools.partial(core.form_of, torch.Tensor.__dlpack_c_exchange_api__)
-)
+
+def _describer(name: str, *arguments: object) -> Callable[[Any], bytes | None]:
+    """A function of the core that reads tensors through DLPack. Without the core it gives None."""
+    if missing:
+        return lambda _: None
+    interface = torch.Tensor.__dlpack_c_exchange_api__
+    return functools.partial(getattr(core, name), interface, *arguments)
+
+
+form_of = _describer("form_of")
 """A key for a tensor's device, dtype and shape, which is quicker to get than any two of them.
 
-It is None unless the tensor is contiguous and has elements in memory, and without the core.
+It is None unless the tensor is contiguous and has elements in memory.
+"""
+
+layouts_of = _describer("layouts_of", torch.Tensor)
+"""One key for the devices, dtypes, shapes and strides of a list of tensors.
+
+It is None unless all are dense tensors of no subclass, with elements in memory.
 """
 
 

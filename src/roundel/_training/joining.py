@@ -10,7 +10,7 @@ from roundel._collectives import start
 from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._training import copying, registry
-from roundel._training.checks.replicas import and_more
+from roundel._training.checks.replicas import and_more, differing
 from roundel._training.gradients.tracker import Tracker
 from roundel._training.optimizer_state import broadcast_optimizer_state
 
@@ -76,7 +76,10 @@ def _catch_up(tracker: Tracker, last: int, up_to_date: bool) -> None:
     optimizer, process_set = tracker.parameters.optimizer(), tracker.options.process_set
     assert optimizer is not None
     weights = copying.weights_of(optimizer, tracker.parameters.known(), tracker.parameters.model)
-    changed = copying.copy_tensors(weights, last, process_set)
+    # A buffer that has another shape on each rank is a cache, such as a mask for the longest input.
+    shapes = {name: t.shape for name, t in weights if not isinstance(t, nn.Parameter)}
+    caches = differing(gather_objects(shapes, "join() buffers", process_set).values())
+    changed = copying.copy_tensors([w for w in weights if w[0] not in caches], last, process_set)
     broadcast_optimizer_state(optimizer, last)
     if (check := tracker.checks.get(process_set)) and check.every:
         drifted = [name for name, _ in check.weights if name in changed and not check.nudged]

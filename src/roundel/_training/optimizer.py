@@ -221,8 +221,8 @@ class Distributed(Optimizer):
         """Take in new parameters. Once a forward pass has used them, it is too late to copy."""
         self._policy.adopt(self)
         tracker, parameters = self._tracker, self._tracker.parameters
-        named = [(parameters.names[id(p)], p) for p in parameters.added if not is_lazy(p)]
-        parameters.added = []
+        named = [pair for pair in parameters.take_added() if not is_lazy(pair[1])]
+        tracker.expect_gradients()
         if tracker.active and tracker.options.strict and not membership.awaits_state():
             process_set = tracker.options.process_set
             if tracker.all_do("came after new parameters", able=not after_forward):
@@ -273,7 +273,7 @@ def check_before_saving(model: nn.Module, optimizers: Sequence[Optimizer]) -> No
     everyone = gather_objects(set(keys), "optimizers before a save", global_process_set)
     for key, tracker in sorted(keys.items()):
         if all(key in everyone[rank] for rank in key[0]):  # Some may have let go of it.
-            tracker.check_now("before a save")
+            tracker.check_now("before a save", with_options=bool(optimizers))
 
 
 def DistributedOptimizer(

@@ -23,6 +23,7 @@ from roundel._training.parameters import Named, name_parameters, place_name
 
 Groups = list[list[Tensor]]
 _WHAT = "broadcast_optimizer_state"
+_SHARED = ("state", "param_groups")
 
 
 def check_optimizer(what: str, optimizer: Any) -> None:
@@ -90,10 +91,14 @@ class _Contents:
 
     def write(self, contents: tuple[Any, list[Any]]) -> None:
         saved, parts = contents
-        before = [(list(map(dict, _tables(o))), list(o.param_groups)) for o in self._optimizers]
+        before = [list(map(dict, _tables(optimizer))) for optimizer in self._optimizers]
         if saved is not None:
+            # Loading replaces these objects, which an outer and an inner optimizer may share.
+            held = [{k: v for k, v in vars(o).items() if k in _SHARED} for o in self._optimizers]
             self._optimizers[0].load_state_dict(saved)
-        for optimizer, part, (tables, groups) in zip(self._optimizers, parts, before, strict=True):
+            for optimizer, attributes in zip(self._optimizers, held, strict=True):
+                vars(optimizer).update(attributes)
+        for optimizer, part, tables in zip(self._optimizers, parts, before, strict=True):
             state, options, other = iter(part[0]), part[1], part[2]
             parameters = [p for group in _groups(optimizer) for p in group]
             values = [
@@ -109,8 +114,8 @@ class _Contents:
                 continue
             optimizer.state.update(other)
             local = self._local_options(optimizer)
-            for group, old, new in zip(optimizer.param_groups, groups, options, strict=True):
-                kept = {key: old[key] for key in local if key in old}
+            for group, new in zip(optimizer.param_groups, options, strict=True):
+                kept = {key: group[key] for key in local if key in group}
                 group.clear()
                 group.update(kept | new)
 
@@ -127,8 +132,11 @@ def _beside(parameter: Tensor, state: Any) -> Any:
 
 def _set_groups(optimizer: Optimizer, groups: Groups) -> None:
     """A group that holds the same parameters as before keeps its dictionary."""
-    old = {frozenset(map(id, group["params"])): group for group in optimizer.param_groups}
-    optimizer.param_groups[:] = [old.pop(frozenset(map(id, g)), {"params": []}) for g in groups]
+    old: dict[frozenset[int], list[dict[str, Any]]] = {}  # Several may be empty.
+    for group in reversed(optimizer.param_groups):
+        old.setdefault(frozenset(map(id, group["params"])), []).append(group)
+    found = (old.get(frozenset(map(id, parameters))) for parameters in groups)
+    optimizer.param_groups[:] = [same.pop() if same else {"params": []} for same in found]
     for group, parameters in zip(optimizer.param_groups, groups, strict=True):
         group["params"][:] = parameters
     if policy := getattr(optimizer, "_policy", None):
@@ -222,7 +230,7 @@ def copy_state(
     )
     root = start.check_root(_WHAT, root, process_set._require(_WHAT))
     known = [*(pair for tracker in trackers for pair in tracker.parameters.known()), *known]
-    orders = [[set(map(id, group)) for group in _groups(each)] for each in optimizers]
+    orders = [list(each.param_groups) for each in optimizers]
     for each in optimizers:
         _arrange(each, known, root, process_set, regroup)
 
@@ -235,8 +243,7 @@ def copy_state(
             with torch.inference_mode(False):
                 contents.write(theirs)
     for each, order in zip(optimizers, orders, strict=True) if not regroup else ():
-        # Schedulers know the groups by their places.
-        _set_groups(each, sorted(_groups(each), key=lambda g: order.index(set(map(id, g)))))
+        each.param_groups[:] = order  # Schedulers know the groups by their places.
 
     registry.members()
     trackers = [each for tracker in trackers for each in (tracker, *tracker.partners)]

@@ -35,6 +35,17 @@ def name_parameters(optimizer: Optimizer, known: Iterable[tuple[str, Tensor]]) -
     return names
 
 
+def model_tensors(model: nn.Module) -> Named:
+    """Its parameters, and the buffers that its `state_dict()` holds. The others are caches."""
+    buffers = [
+        (f"{prefix}.{name}" if prefix else name, buffer)
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
+    return [*model.named_parameters(), *buffers]
+
+
 def place_name(group: int, place: int) -> str:
     return f"group {group}, parameter {place}"
 
@@ -52,6 +63,7 @@ class Parameters:
         self.changed = True  # Whether the buckets have to be made again.
         self._source = source
         self._traits: object = None
+        self._seen: set[str] = set()  # The names in the model, when ranks last held the same.
 
     def known(self) -> Named:
         """All the parameters that have a name, whether the optimizer holds them or not."""
@@ -79,10 +91,21 @@ class Parameters:
                 self._traits, self.changed = traits, True
         return self.changed
 
+    def take_added(self) -> Named:
+        """The added parameters, with the frozen ones and buffers that the model has gained."""
+        named = {id(p): (self.names[id(p)], p) for p in self.added}
+        held = self._in_model()
+        named |= {id(t): (name, t) for name, t in held.items() if name not in self._seen}
+        self.added, self._seen = [], set(held)
+        return list(named.values())
+
+    def _in_model(self) -> dict[str, Tensor]:
+        return {} if self.model is None else dict(model_tensors(self.model))
+
     def forget_added(self) -> None:
         """The ranks have just been given the same parameters."""
         self.reread(closely=False)
-        self.added = []
+        self.added, self._seen = [], set(self._in_model())
 
     def options(self, local: Sequence[str]) -> dict[str, Any]:
         """The options that must be equal on all ranks, each under a phrase for messages."""

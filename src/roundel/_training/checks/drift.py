@@ -24,7 +24,7 @@ from roundel._training.parameters import Named, Parameters
 from roundel._transport.tensor_list import as_bytes
 
 _VERSION = attrgetter("_version")
-_ROUNDING = 16  # Units in the last place that nudges may have left behind between two checks.
+_PROBED = 12  # The most weights that are sampled after every update, for the last check.
 _OTHER_CAUSES = (
     "If ranks change their gradients differently after backward(), call optimizer.synchronize() "
     "afterwards. If the forward pass changes the weights, make that change on all ranks after "
@@ -42,8 +42,9 @@ class _Sampler:
 
     def __init__(self, weights: list[Tensor]) -> None:
         strides = [replicas.sample_stride(weight.numel()) for weight in weights]
-        sizes = [(-(-w.numel() // s),) for w, s in zip(weights, strides, strict=True)]
-        self._arguments = weights, sizes, [(stride,) for stride in strides]
+        self.weights = weights
+        self.lengths = [-(-w.numel() // s) for w, s in zip(weights, strides, strict=True)]
+        self._arguments = weights, [(n,) for n in self.lengths], [(s,) for s in strides]
 
     @torch.no_grad()
     def __call__(self) -> Tensor:
@@ -63,8 +64,18 @@ def rounding_error(weight: Tensor) -> float:
     if not weight.is_floating_point() or not weight.numel():
         return 0.0
     peak = weight.detach().abs().max().item()
-    scale = peak if weight.element_size() <= 2 else max(peak, 1.0)
-    return _ROUNDING * torch.finfo(weight.dtype).eps * scale
+    scale = 4 * peak if weight.element_size() <= 2 else 16 * max(peak, 1.0)
+    return torch.finfo(weight.dtype).eps * scale
+
+
+def is_rounding(gaps: Tensor, limit: float, half: bool, nudged: bool) -> bool:
+    """Whether these differences between ranks are only what nudges have left behind.
+
+    Unless a nudge was seen, one element alone is more likely a fault, and so is a difference in
+    half precision, where rounding errors are as large as updates.
+    """
+    likely = nudged or (not half and int(gaps.count_nonzero()) > 1)
+    return likely and bool(gaps.max() <= limit)
 
 
 class DriftCheck(replicas.ReplicaCheck):
@@ -83,9 +94,9 @@ class DriftCheck(replicas.ReplicaCheck):
         self._structure: object = None
         self._addresses: list[int] = []
         self._samplers: list[_Sampler] = []
-        self._probe: _Sampler | None = None  # For one weight that trains.
+        self._probe: _Sampler | None = None  # For a few of the weights that train.
         self._versions: list[int] | None = None  # After the last update, ...
-        self._last_sample: Tensor | None = None  # ... with a sample of one weight.
+        self._last_sample: Tensor | None = None  # ... with what the probe found then.
         self.restart(0)
 
     def restart(self, step: int) -> None:
@@ -105,7 +116,7 @@ class DriftCheck(replicas.ReplicaCheck):
         by_name = [weight for _, weight in sorted(weights, key=lambda pair: pair[0])]
         self._tables = [weight for weight in by_name if id(weight) in renormed]
         self.name, self.weights = name, [pair for pair in weights if id(pair[1]) not in renormed]
-        self._tensors = [weight for _, weight in self.weights]
+        self._tensors = [weight for _, weight in self.weights if not weight.is_inference()]
         if (addresses := _addresses(self._tensors)) != self._addresses:
             self._addresses, self._versions = addresses, None
             kinds: dict[object, list[Tensor]] = {}
@@ -113,7 +124,8 @@ class DriftCheck(replicas.ReplicaCheck):
             for weight in dense:
                 kinds.setdefault((weight.dtype, weight.device), []).append(weight)
             self._samplers = list(map(_Sampler, kinds.values()))
-            self._probe = next((_Sampler([w]) for w in dense if w.requires_grad), None)
+            trained = [w for w in max(kinds.values(), key=len, default=[]) if w.requires_grad]
+            self._probe = _Sampler(trained[:: -(-len(trained) // _PROBED)]) if trained else None
 
     def is_full(self, step: int) -> bool:
         return self.every > 0 and (step <= self._full_until or step % self.every == 0)
@@ -155,9 +167,6 @@ class DriftCheck(replicas.ReplicaCheck):
         self.merge_tables()
         if not self.every:
             return
-        versions = list(map(_VERSION, self._tensors))
-        if self._versions and versions != self._versions:  # There and back is two changes.
-            self.nudged |= any(a - b > 1 for a, b in zip(versions, self._versions, strict=True))
         if self.suspect:
             self._verify(f"step {step}")
         elif step % replicas.SAMPLE_EVERY == 0 and not self.is_full(step + 1):
@@ -168,30 +177,32 @@ class DriftCheck(replicas.ReplicaCheck):
             self.unverified, self._versions = True, list(map(_VERSION, self._tensors))
             self._last_sample = self._probe() if self._probe else None
 
-    def untouched(self) -> tuple[Named, bool]:
-        """The weights that are as the last update left them, and whether that is sure.
+    def untouched(self) -> list[tuple[str, Tensor, bool]]:
+        """The weights that seem to be as the last update left them, and whether that is sure.
 
-        A write through `.data` leaves no trace but in the values, of which one sample was kept.
+        A write through `.data` leaves no trace but in the values, and only some were sampled.
         """
         now = zip(_addresses(self._tensors), map(_VERSION, self._tensors), strict=True)
         then = zip(self._addresses, self._versions or (), strict=False)
-        weights = [pair for pair, a, b in zip(self.weights, now, then, strict=False) if a == b]
-        probe, sample = self._probe, self._last_sample
-        whole = len(weights) == len(self.weights)
-        return weights, whole and (not probe or sample is None or torch.equal(probe(), sample))
+        same = {id(w) for w, a, b in zip(self._tensors, now, then, strict=False) if a == b}
+        probe, sample, sure = self._probe, self._last_sample, set()
+        if probe and sample is not None and same.issuperset(map(id, probe.weights)):
+            pairs = zip(probe().split(probe.lengths), sample.split(probe.lengths), strict=True)
+            sure = {id(w) for w, p in zip(probe.weights, pairs, strict=True) if torch.equal(*p)}
+        return [(name, w, id(w) in sure) for name, w in self.weights if id(w) in same]
 
     def merge_tables(self) -> None:
         if self._tables:
             buffers.merge_renormed_rows(self._tables, f"{self.name}, max_norm", self.process_set)
 
-    def check_now(self, when: str) -> None:
+    def check_now(self, when: str, with_options: bool) -> None:
         """A full check outside the steps. Every rank must call this."""
         self.merge_tables()
         if self.every:
             self.compare(self._full_fingerprint())
             self.unverified = False
             if self.suspect:
-                self._verify(when)
+                self._verify(when, with_options)
 
     def _buffers(self) -> Named:
         model, own = self._parameters.model, self.process_set is self._options.process_set
@@ -199,7 +210,7 @@ class DriftCheck(replicas.ReplicaCheck):
             return []
         return buffers.shared_buffers(model, statistics=False)
 
-    def _verify(self, when: str) -> None:
+    def _verify(self, when: str, with_options: bool = True) -> None:
         """Name what made the fingerprints differ, if it still does."""
         seen, self._seen, self.suspect, self.unverified = self._seen, set(), False, False
         sums, named = replicas.checksums_by_name(self.weights), self._buffers()
@@ -211,11 +222,11 @@ class DriftCheck(replicas.ReplicaCheck):
         if drifting := [name for name in replicas.differing(contents) if name not in caches]:
             self._warn_of_buffers(drifting)
         self.nudged = any(nudges)
-        if self.nudged:
+        if len({frozenset(table) for table in weights}) == 1:
             self._round_alike(replicas.differing(weights))
         difference = replicas.find_difference(
             self.weights,
-            self._parameters.options(self._options.local_options),
+            self._parameters.options(self._options.local_options) if with_options else {},
             name=f"{self.name}, replica check",
             process_set=self.process_set,
         )
@@ -227,7 +238,7 @@ class DriftCheck(replicas.ReplicaCheck):
         """Give the ranks the same bits again, where nudges have left only rounding errors."""
         weights = dict(self.weights)
         for name in names:
-            if name not in weights or not (weight := weights[name].data).is_floating_point():
+            if (weight := weights[name].data).is_sparse or not weight.is_floating_point():
                 return
             most, least = start.allreduce(
                 [weight, -weight],
@@ -236,7 +247,8 @@ class DriftCheck(replicas.ReplicaCheck):
                 process_set=self.process_set,
                 blocking=True,
             ).wait()
-            if not (most + least).max() <= rounding_error(most):
+            half = weight.element_size() <= 2
+            if not is_rounding(most + least, rounding_error(most), half, self.nudged):
                 return
             weight.copy_(most)
 

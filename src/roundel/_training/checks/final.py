@@ -7,9 +7,10 @@ are left out.
 """
 
 import collections
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from roundel._errors import MismatchError, by_rank, name_ranks
 from roundel._job import lifecycle
@@ -17,11 +18,28 @@ from roundel._job.job import Job
 from roundel._log import log
 from roundel._training import registry
 from roundel._training.checks import replicas
-from roundel._training.checks.drift import DriftCheck, rounding_error
+from roundel._training.checks.drift import DriftCheck, is_rounding, rounding_error
 
 _TOPIC = "last replica check"
+_COLUMNS = 7
 _PATIENCE = 1.0  # Seconds, so that ranks which leave together all learn the result.
 _MOST_RECORDS = 256  # Of optimizers that have been discarded; the latest are kept.
+
+
+class _Summary(NamedTuple):
+    checksum: int
+    sums: list[float]  # Of every seventh element, scaled so that rounding errors stay as large.
+    rounding: float
+    half: bool
+    sure: bool  # Whether the weight is known to be as the last step left it.
+
+
+def _column_sums(weight: Tensor) -> list[float]:
+    flat = weight.detach().to_dense().reshape(-1).real
+    sums = torch.stack(
+        [flat[column::_COLUMNS].sum(dtype=torch.float64) for column in range(_COLUMNS)]
+    )
+    return (sums / max(len(flat) / _COLUMNS, 1) ** 0.5).tolist()
 
 
 def record(check: DriftCheck, steps: int) -> None:
@@ -31,13 +49,13 @@ def record(check: DriftCheck, steps: int) -> None:
         return
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return
-    weights, sure = check.untouched()
-    sums = replicas.checksums_by_name(weights)
+    weights = check.untouched()
+    sums = replicas.checksums(weight for _, weight, _ in weights)
     summaries = {
-        name: [sums[name], replicas.norm(w), rounding_error(w) * w.numel() ** 0.5 * check.nudged]
-        for name, w in weights
+        name: _Summary(checksum, _column_sums(w), rounding_error(w), w.element_size() <= 2, sure)
+        for (name, w, sure), checksum in zip(weights, sums, strict=True)
     }
-    entry = {"steps": steps, "raises": check.strict and sure, "weights": summaries}
+    entry = {"steps": steps, "strict": check.strict, "nudged": check.nudged, "weights": summaries}
     job.attachments[_TOPIC].append((check.name, list(engine.ranks), entry))
 
 
@@ -60,24 +78,36 @@ def _compare() -> None:
     everyone = job.watchdog.mailbox.collect(_TOPIC, peers, _PATIENCE) | {job.rank: own}
     for key, entry in own.items():
         entries = {rank: theirs[key] for rank, theirs in everyone.items() if key in theirs}
-        if message := _difference(entry, entries):
-            if all(other["raises"] for other in entries.values()):
-                raise MismatchError(message)
-            log.warning("%s", message)
+        _report(entry, entries)
 
 
-def _difference(own: dict[str, Any], entries: dict[int, dict[str, Any]]) -> str | None:
-    for name, (checksum, norm, _) in own["weights"].items():
-        found = {rank: e["weights"][name] for rank, e in entries.items() if name in e["weights"]}
-        slack = max(summary[2] for summary in found.values())  # For the traces of nudges.
-        if any(c != checksum and not abs(n - norm) < slack for c, n, _ in found.values()):
-            values = {
-                rank: f"{entries[rank]['steps']} steps, norm {n:.7g}, checksum {c:08x}"
-                for rank, (c, n, _) in found.items()
-            }
-            return (
-                f'{own["name"]}, at the end: Replicas differ in the parameter "{name}".\n'
-                f"{by_rank(values)}\nThey drifted apart in the last steps. Call step() on every "
-                "rank, and make every change to the weights or their gradients on all ranks."
-            )
-    return None
+def _report(own: dict[str, Any], entries: dict[int, dict[str, Any]]) -> None:
+    """Raise for drift that is sure, and warn of a difference that the script may have made."""
+    nudged, differing = any(entry["nudged"] for entry in entries.values()), {}
+    for name in own["weights"]:
+        found = {
+            r: _Summary(*e["weights"][name]) for r, e in entries.items() if name in e["weights"]
+        }
+        first, *others = found.values()
+        if any(other.checksum != first.checksum for other in others):
+            sums = torch.tensor([s.sums for s in found.values()], dtype=torch.float64, device="cpu")
+            if not is_rounding(sums.amax(0) - sums.amin(0), first.rounding, first.half, nudged):
+                differing[name] = found
+    if not differing:
+        return
+    sure = [name for name, found in differing.items() if all(s.sure for s in found.values())]
+    name = (sure or list(differing))[0]
+    values = {
+        rank: f"{entries[rank]['steps']} steps, checksum {summary.checksum:08x}"
+        for rank, summary in differing[name].items()
+    }
+    message = (
+        f'{own["name"]}, at the end: Replicas differ in the parameter "{name}".\n'
+        f"{by_rank(values)}\n"
+        f"{'They' if sure else 'Unless the script has changed it since the last step, they'} "
+        "drifted apart in the last steps. Call step() on every rank, and make every change to the "
+        "weights or their gradients on all ranks."
+    )
+    if sure and own["strict"]:
+        raise MismatchError(message)
+    log.warning("%s", message)

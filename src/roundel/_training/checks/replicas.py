@@ -27,7 +27,6 @@ _SAMPLES, _COLUMNS = 61, 509
 _ROW_BYTES = 8 * _COLUMNS
 
 Named = Sequence[tuple[str, Tensor]]
-Checksums = Mapping[str, int]
 
 
 def check_is_due(steps_taken: int, every: int = 100) -> bool:
@@ -42,6 +41,9 @@ def sample_stride(elements: int) -> int:
 
 def _condensed(tensor: Tensor) -> Tensor:
     """At most two rows of bytes that depend on every bit, made at the speed of memory."""
+    if tensor.is_sparse:  # As a dense one it might be a whole table of embeddings.
+        tensor = tensor.detach().coalesce()
+        return torch.cat([_condensed(tensor.indices()), _condensed(tensor.values())])
     data = as_bytes(tensor.detach().to_dense().resolve_conj().contiguous())
     rows = len(data) // _ROW_BYTES
     if rows < 2:
@@ -64,7 +66,7 @@ def checksums_by_name(tensors: Named) -> dict[str, int]:
     return dict(zip((n for n, _ in tensors), checksums(t for _, t in tensors), strict=True))
 
 
-def norm(tensor: Tensor) -> float:
+def _norm(tensor: Tensor) -> float:
     values = tensor.detach().to_dense()
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     return float(torch.linalg.vector_norm(values))
@@ -129,7 +131,7 @@ def find_difference(
         summary = "absent"
         if own is not None:
             summary = (
-                f"shape {tuple(own.shape)}, norm {norm(own):.7g}, checksum {sums[keys[0]]:08x}"
+                f"shape {tuple(own.shape)}, norm {_norm(own):.7g}, checksum {sums[keys[0]]:08x}"
             )
         return (
             f"Replicas differ in the parameter {and_more(keys)}.\n"

@@ -91,10 +91,8 @@ class BucketQueue:
             self._accumulation.set_aside(bucket.parameters)
         tensors = grads = list(map(_GRAD, bucket.parameters))
         copies: dict[int, Tensor] = {}
-        if not bucket.reduces_in_place(grads):
-            entries = bucket.entries
-            irregular = [i for i, e in enumerate(entries) if not e.reduces_in_place(grads[i])]
-            empty = {i for i in irregular if not self._mark(entries[i], grads[i])}
+        if irregular := bucket.irregular(grads):
+            empty = {i for i in irregular if not self._mark(bucket.entries[i], grads[i])}
             if len(empty) == len(grads) and not needed:
                 return
             for i in irregular:

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Collection, Sequence
-from itertools import compress
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from roundel._engine.request import hash64
+from roundel._kernels.native import layouts_of
 from roundel._training.internals import unshared
 from roundel._training.options import Options
 
@@ -17,7 +16,6 @@ from roundel._training.options import Options
 # faster and each launch costs the host more.
 CPU_BUCKET_BYTES, GPU_BUCKET_BYTES = 4 * 2**20, 64 * 2**20
 _LAST_SHARE = 8  # The first layers' bucket is this many times smaller.
-_IS_SPARSE = attrgetter("is_sparse")
 
 
 class Entry:
@@ -58,23 +56,18 @@ class Bucket:
         self.devices = set(map(Tensor.get_device, self.parameters))
         self.unfrozen = frozenset(id(p) for p in self.parameters if p.requires_grad)
         self.axes = [(i, entry.axes) for i, entry in enumerate(entries) if entry.axes]
-        self._permuted = [bool(entry.axes) for entry in entries]
-        self._contiguous = [not permuted for permuted in self._permuted]
-        self._strides = self._strides_of(self.parameters)
+        self._last_in_place: bytes | None = None  # The layouts of gradients that all were.
 
-    def _strides_of(self, tensors: Sequence[Tensor]) -> list[object]:
-        permuted = list(compress(tensors, self._permuted))
-        return [*map(Tensor.size, permuted), *map(Tensor.stride, permuted)]
+    def irregular(self, grads: list[Tensor]) -> list[int]:
+        """The positions of the gradients that cannot be reduced in place.
 
-    def reduces_in_place(self, grads: list[Tensor]) -> bool:
-        """Whether that is sure to hold for every entry. It makes no Python call for each."""
-        return (
-            set(map(type, grads)) == {Tensor}
-            and not any(map(_IS_SPARSE, grads))
-            and unshared(grads)
-            and list(map(Tensor.is_contiguous, grads)) == self._contiguous
-            and (not self.axes or self._strides_of(grads) == self._strides)
-        )
+        If they are laid out as the last ones were, it makes no Python call for each.
+        """
+        if (layouts := layouts_of(grads)) and layouts == self._last_in_place and unshared(grads):
+            return []
+        found = [i for i, entry in enumerate(self.entries) if not entry.reduces_in_place(grads[i])]
+        self._last_in_place = None if found else layouts
+        return found
 
     def in_memory_order(self, grads: Sequence[Tensor]) -> list[Tensor]:
         """Views that are contiguous if the gradients are laid out as their parameters are."""

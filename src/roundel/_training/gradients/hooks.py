@@ -17,10 +17,10 @@ from roundel._training.gradients.buckets import Bucket
 from roundel._training.internals import graph_task
 
 
-class Countdown:
+class EarlySender:
     """Sends each bucket as soon as one backward pass has made its last gradient.
 
-    Only the end of backward orders one device or CUDA stream after another. So the countdown
+    Only the end of backward orders one device or CUDA stream after another. So the sender
     serves the device of the last layers alone, and stops if the current stream there changes.
     """
 
@@ -62,14 +62,19 @@ def _on_gradient(reference: "weakref.ref[BackwardHooks]", parameter: Tensor) -> 
         return
     if graph_task() != hooks._task:
         hooks._enter(parameter)
-    if not (countdown := hooks._countdown):
+    if not (sender := hooks._sender):
         return
-    if countdown.held or countdown.current_stream() != countdown.stream:
-        countdown.catch_up(parameter)
-    if entry := countdown.awaited.pop(key := id(parameter), None):
+    if sender.held or sender.current_stream() != sender.stream:
+        sender.catch_up(parameter)
+    if entry := sender.awaited.pop(key := id(parameter), None):
         entry[0].remove(key)
         if not entry[0]:
-            countdown.send(entry[1], entry[2], parameter)
+            sender.send(entry[1], entry[2], parameter)
+
+
+def _can_have_a_gradient(p: Tensor) -> bool:
+    smooth = p.is_floating_point() or p.is_complex()
+    return not is_lazy(p) and p.is_leaf and smooth and not p.is_inference()
 
 
 class BackwardHooks(abc.ABC):
@@ -80,15 +85,15 @@ class BackwardHooks(abc.ABC):
         self._hooks: dict[int, RemovableHandle] = {}
         self._pass: Callable[[], object] | None = None  # Gives None once the pass is over.
         self._task = -1  # Autograd's number for the pass, or for the last one nested in it.
-        self._countdown: Countdown | None = None
+        self._sender: EarlySender | None = None
 
     @abc.abstractmethod
     def _find_owner(self, parameter: Tensor) -> "BackwardHooks | None":
         """Whose hooks speak for this parameter, since several optimizers may hold it."""
 
     @abc.abstractmethod
-    def _begin_pass(self) -> Countdown | None:
-        """Backward has made its first gradient. Returns a countdown if buckets may leave early."""
+    def _begin_pass(self) -> EarlySender | None:
+        """Backward has made its first gradient. Returns a sender if buckets may leave early."""
 
     @abc.abstractmethod
     def _end_pass(self) -> None:
@@ -99,9 +104,7 @@ class BackwardHooks(abc.ABC):
         old, self._hooks = self._hooks, {}
         hook = functools.partial(_on_gradient, weakref.ref(self))
         for p in parameters:
-            if is_lazy(p) or not p.is_leaf or not (p.is_floating_point() or p.is_complex()):
-                continue
-            if id(p) not in self._hooks:
+            if id(p) not in self._hooks and _can_have_a_gradient(p):
                 self._hooks[id(p)] = internals.hook_first(p, hook, old.pop(id(p), None))
         for handle in old.values():
             handle.remove()
@@ -114,7 +117,7 @@ class BackwardHooks(abc.ABC):
             if self._pass and self._pass():
                 internals.after_backward(self._end)  # In case the pass that was seen has raised.
             elif (owner := self._find_owner(parameter)) is self:
-                self._countdown = self._begin_pass()
+                self._sender = self._begin_pass()
                 self._pass = internals.after_backward(self._end)
             else:  # The owner's own hook may have been added too late for this gradient.
                 return owner._enter(parameter) if owner else None
@@ -126,4 +129,4 @@ class BackwardHooks(abc.ABC):
             self._end_pass()
 
     def _leave_pass(self) -> None:
-        self._pass, self._task, self._countdown = None, -1, None
+        self._pass, self._task, self._sender = None, -1, None

@@ -46,9 +46,7 @@ class AllreduceSync:
         self, name: str, bucket: Bucket, grads: list[Tensor], context: Context, blocking: bool
     ) -> Handle[Any]:
         labels, operation = self._operations.get(name, ((), None))
-        if not plain(grads):
-            operation = None
-        elif operation is None or labels is not bucket.labels or not operation.fits(grads):
+        if operation is None or labels is not bucket.labels or not operation.fits(grads):
             operation = self._prepare(name, bucket, grads)
         if operation and operation.on_one_gpu:  # The kernel that packs them checks them too.
             flags = self._finite.flags_for(bucket.labels)
@@ -73,7 +71,8 @@ class AllreduceSync:
     ) -> PersistentOperation | None:
         """There is none for complex numbers, or for a compressor of the user's own."""
         cast = self._options.compression
-        if not isinstance(cast, Cast) or not FLOAT_TYPES.issuperset(g.dtype for g in grads):
+        real = FLOAT_TYPES.issuperset(grad.dtype for grad in grads)
+        if not (isinstance(cast, Cast) and real and plain(grads)):
             return None
         views, labels = bucket.in_memory_order(grads), bucket.labels
         operation = PersistentOperation.allreduce(

@@ -23,7 +23,7 @@ from roundel._training.gradients.accumulation import Accumulation
 from roundel._training.gradients.bucket_queue import BucketQueue
 from roundel._training.gradients.buckets import Buckets
 from roundel._training.gradients.edits import Edits
-from roundel._training.gradients.hooks import BackwardHooks, Countdown
+from roundel._training.gradients.hooks import BackwardHooks, EarlySender
 from roundel._training.gradients.second_order import SecondOrder
 from roundel._training.gradients.summary import Report
 from roundel._training.locality import locality_of, replicas_of
@@ -166,7 +166,7 @@ class Tracker(BackwardHooks, registry.Member):
         owner: BackwardHooks | None = registry.current().owner_in_backward(parameter)
         return owner
 
-    def _begin_pass(self) -> Countdown | None:
+    def _begin_pass(self) -> EarlySender | None:
         self._timer.marks.append((Phase.BACKWARD, self._timer.read()))
         self._reduced = False
         if not self.active or self.paused:
@@ -177,7 +177,7 @@ class Tracker(BackwardHooks, registry.Member):
         self._begin_reduction()
         self._create_graph = torch.is_grad_enabled()
         self.registry.in_pass += self.token
-        return Countdown(self.queues) if self._overlap and not self._capturing else None
+        return EarlySender(self.queues) if self._overlap else None
 
     def _begin_reduction(self) -> None:
         self._open, self._create_graph = True, False
@@ -292,6 +292,10 @@ class Tracker(BackwardHooks, registry.Member):
                 for queue in self.queues:
                     queue.announce("raised an exception", Report())
 
+    def expect_gradients(self) -> None:
+        """Parameters have been added, which may bring gradients of this rank's own."""
+        self._reduced = False
+
     def needs_reduction(self) -> bool:
         if not self.active or not self.reduces:
             return False
@@ -340,10 +344,10 @@ class Tracker(BackwardHooks, registry.Member):
         """Whether the weights have been updated since the last full check."""
         return any(check.unverified for check in self.checks.values())
 
-    def check_now(self, when: str) -> None:
+    def check_now(self, when: str, with_options: bool = True) -> None:
         """Compare the replicas in full, outside the steps. Every rank must call this."""
         for check in self.checks.values():
-            check.check_now(when)
+            check.check_now(when, with_options)
 
     def step_taken(self) -> None:
         self.steps += 1
