@@ -8,6 +8,7 @@ import torch
 
 import roundel
 from roundel._engine.cuda.stream import CommunicationStream
+from roundel._engine.launch_order import Turns
 from roundel._job.lifecycle import current_job
 
 
@@ -30,7 +31,10 @@ def test_the_last_rank_to_submit_plays_the_round_itself(ranks, tmp_path):
             while not condition():
                 time.sleep(0.001)
 
-        with mock.patch.multiple(CommunicationStream, run=run, admit=admit, is_prompt=True):
+        with (
+            mock.patch.multiple(CommunicationStream, run=run, admit=admit, is_prompt=True),
+            mock.patch.object(Turns, "may_wait", False),
+        ):
             if roundel.rank() == 1:
                 until((tmp_path / "submitted").exists)
                 until(engine.segment.awaited)

@@ -17,10 +17,11 @@ from typing import NamedTuple
 from roundel._engine import description
 from roundel._engine.executor import Executor
 from roundel._engine.fault import peers_left
-from roundel._engine.request import JOIN_KEY, LEAVE_KEY, Request, label_of
+from roundel._engine.request import JOIN_KEY, LEAVE_KEY, RECALL_KEY, Request, label_of
 from roundel._errors import name_ranks
 
 _PAIR = struct.Struct("<QQ")
+_RECALL = _PAIR.pack(RECALL_KEY, 0)  # It may end a rank's announcements: see `launch_order`.
 
 
 class Decision(NamedTuple):
@@ -88,16 +89,21 @@ class Agreement:
         Those are to be run, unless they have an error.
         `compared` says that this round's hashes were already compared, and differed.
         """
-        host = self._executor.host
+        host, turns = self._executor.host, self._executor.turns
         news = b"".join([_PAIR.pack(request.key, request.digest) for request in fresh])
+        if recall := turns.exclusive and turns.begin_round():
+            news += _RECALL
         if compared or not host.agree(
             *_PAIR.unpack(hashlib.blake2b(news, digest_size=16).digest())
         ):
             everyone = host.exchange(news)
-        elif self._table.empty and all(request.key > LEAVE_KEY for request in fresh):
+        elif self._table.empty and not recall and all(request.key > LEAVE_KEY for request in fresh):
             return len(fresh), fresh
         else:
             everyone = [news] * len(self._ranks)
+        if turns.exclusive and any(part.endswith(_RECALL) for part in everyone):
+            turns.end_exclusive()
+            everyone = [part.removesuffix(_RECALL) for part in everyone]
         self._announced.update((request.key, request) for request in fresh)
         decisions = self._table.merge([_PAIR.iter_unpack(part) for part in everyone])
         described = self._describe([d for d in decisions if d.needs_descriptions])

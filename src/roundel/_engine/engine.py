@@ -56,6 +56,7 @@ class Monitor(Protocol):
     """What an engine needs from the watchdog."""
 
     submitters: dict[int, int]  # The system's id of each thread that has ever submitted.
+    waited: dict[int, float]  # Seconds blocked, for each thread that is being timed.
 
     @property
     def tracer(self) -> Observer: ...
@@ -89,7 +90,7 @@ class Engine:
         self.repeated: dict[Any, Any] = {}  # The cache of `_collectives.persistent`.
 
         self._monitor = monitor
-        self._submitters = monitor.submitters
+        self._submitters, self._waited = monitor.submitters, monitor.waited
         self._introduced = threading.local()
         self._tracer = monitor.tracer
         self._agreement = Agreement(ranks, position, executor)
@@ -160,6 +161,8 @@ class Engine:
         The rank that comes last, which sets the pace, finds the others in the round already.
         """
         if not request.fence or len(self._pending) > 1 or not self.executor.comm_stream.is_prompt:
+            return False
+        if self.executor.turns.may_wait:
             return False
         return self.segment.awaited() if self.segment else self.size == 1
 
@@ -248,6 +251,7 @@ class Engine:
                 f"{request.label} was called from a signal handler or a finalizer that "
                 "interrupted another collective. Set a flag there, and act on it in the loop."
             )
+        began = thread in self._waited and time.perf_counter()
         try:
             with self._lock:
                 self._waiters[thread] = request
@@ -260,6 +264,8 @@ class Engine:
             while not request.done:
                 self._run_round()
         finally:
+            if began:
+                self._waited[thread] += time.perf_counter() - began
             with self._lock:
                 self._waiters.pop(thread, None)
                 if self._driver == thread:
@@ -362,6 +368,8 @@ class Engine:
             else:
                 self.executor.run(batch)
             self._finish(batch)
+        if self.executor.turns.exclusive:
+            self.executor.turns.end_round()
         self._settled += decisions
         self._running = False
         self.rounds_done += 1
@@ -382,6 +390,7 @@ class Engine:
 
     def _break(self, error: BaseException) -> Fault:
         """As the driver: a round was cut short, so the ranks are out of step for good."""
+        self.executor.turns.end_round()
         fault = self.fault or self._monitor.explain(self, error)
         self.abort(fault)
         with self._lock:

@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from roundel._engine.adasum import adasum
 from roundel._engine.cuda.stream import CommunicationStream
+from roundel._engine.launch_order import Turns
 from roundel._engine.request import Form, Request, Spec
 from roundel._kernels.packing import PaddedList
 from roundel._kernels.reduction import Reduction
@@ -69,10 +71,12 @@ class Executor:
         position: int,
         host: HostTransport,
         comm_stream: CommunicationStream,
+        turns: Turns,
         fusion_bytes: int,
     ) -> None:
         self.host = host
         self.comm_stream = comm_stream
+        self.turns = turns
         self.devices = _Devices(comm_stream)
         self._ranks = ranks
         self._position = position
@@ -82,6 +86,7 @@ class Executor:
         self._inference_mode = torch.inference_mode()
 
     def abort(self) -> None:
+        self.turns.abort()
         self.comm_stream.abort()
         for transport in list(self._transports.values()):
             transport.abort()
@@ -117,7 +122,8 @@ class Executor:
 
         with self._inference_mode:
             if any(map(_ON_GPU, batch)):
-                self.comm_stream.run(batch, self.host, run_on_gpu)
+                work = partial(self.comm_stream.run, batch, self.host, run_on_gpu)
+                self.turns.launch(self.host, work)
             else:
                 run(batch)
 

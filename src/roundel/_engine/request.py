@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from roundel._kernels.flags import Flags
     from roundel._kernels.packing import Layout
 
-# Operations pair up by a 64-bit key: one of these two, a count of unnamed calls, or a name's
+# Operations pair up by a 64-bit key: one of these three, a count of unnamed calls, or a name's
 # hash with the top bit set.
-JOIN_KEY, LEAVE_KEY, FIRST_UNNAMED_KEY = 1, 2, 16
+JOIN_KEY, LEAVE_KEY, RECALL_KEY, FIRST_UNNAMED_KEY = 1, 2, 3, 16
 MAX_NAME_LENGTH = 4096
 
 Form = tuple[tuple[int | None, ...], torch.dtype, str]

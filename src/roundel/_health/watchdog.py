@@ -9,6 +9,7 @@ from roundel._engine.fault import Failure, Fault
 from roundel._health.faults import POLL, Faults
 from roundel._health.forming import Watched
 from roundel._health.monitoring.monitoring import Monitoring
+from roundel._health.recalls import Recalls
 from roundel._health.stalls import Stalls
 from roundel._log import log
 from roundel._rendezvous.polling import attempts
@@ -49,6 +50,7 @@ class Watchdog:
             resume = rendezvous.continues or was_begun(settings.timeline)
             self.timeline.start(settings.timeline, settings.timeline_mark_cycles, resume=resume)
         self.monitoring = Monitoring(rank, rank_table, control, lambda: self.groups)
+        self.recalls = Recalls(control, lambda: self.groups)
         self.waited = self.monitoring.waited
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="roundel-watchdog", daemon=True)
@@ -73,6 +75,7 @@ class Watchdog:
                     self.mailbox,
                     self.timeline,
                     self.monitoring,
+                    self.recalls,
                 ):
                     part.handle(event)
             if self._control.now - reviewed_at >= _TICK * 0.8:

@@ -18,6 +18,7 @@ from roundel._engine.cuda.stream import CommunicationStream
 from roundel._engine.engine import Engine
 from roundel._engine.executor import Executor
 from roundel._engine.fault import Fault
+from roundel._engine.launch_order import Turns
 from roundel._engine.request import Request, Spec
 from roundel._errors import RoundelError
 from roundel._health.forming import FIRST_BARRIER, FormingGroup
@@ -111,7 +112,9 @@ class Job:
             raise
         group = Group(ranks, position, self.rank_table, self.settings, last_round_failed, fail)
         comm_stream = CommunicationStream(self.rank_device, group, lambda: engine)
-        executor = Executor(ranks, position, host, comm_stream, self.settings.fusion_threshold)
+        turns = Turns(len(ranks), lambda round_: self.watchdog.recalls.send(number, round_))
+        fusion_bytes = self.settings.fusion_threshold
+        executor = Executor(ranks, position, host, comm_stream, turns, fusion_bytes)
         engine: Engine = Engine(number, ranks, position, executor, self.watchdog)
         self.watchdog.add_group(engine)
         # After this nobody needs the store, which may live in a rank that is about to exit.

@@ -21,6 +21,9 @@ from roundel._transport.base import HostTransport, Transport
 from roundel._transport.cuda import driver
 from roundel._transport.cuda.route import DeviceRoute
 
+# The stream of the last launch on each GPU, and apart from that, of the last one captured there.
+_last_launch: dict[tuple[int, bool], torch.cuda.Stream] = {}
+
 
 class Fence:
     """The events around one request. Made on the thread that submits it."""
@@ -184,6 +187,8 @@ class CommunicationStream:
             if capture:
                 stream = self._capture_stream or torch.cuda.Stream(device, priority=-1)
                 self._capture_stream = stream
+            if len(self._group.ranks) > 1:
+                _follow_last_launch(stream, device.index, bool(capture))
             previous = current_stream(device.index)
             torch.cuda.set_stream(stream)
             try:
@@ -243,6 +248,19 @@ class CommunicationStream:
                     with contextlib.suppress(RuntimeError):
                         tensor.record_stream(self._stream)
             self._unfinished.clear()
+
+
+def _follow_last_launch(stream: torch.cuda.Stream, index: int, captured: bool) -> None:
+    """In a group's turn: make the GPU keep to `launch_order`, which streams alone would not."""
+    last = _last_launch.get((index, captured), stream)
+    _last_launch[index, captured] = stream
+    if last is stream:
+        return
+    if captured:
+        with torch.cuda.stream(last):
+            if not torch.cuda.is_current_stream_capturing():  # That was in an earlier graph.
+                return
+    stream.wait_stream(last)
 
 
 def _report_nonfinite(batch: list[Request], nonfinite: Tensor) -> None:
