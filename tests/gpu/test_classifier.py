@@ -112,11 +112,11 @@ def check_against_the_twins(name, classes=CLASSES):
     results = []
     for kernels in (importlib.import_module(f"roundel._kernels.softmax.{name}"), softmax):
         peak, mass, _ = kernels.summarize(block, False).unbind(1)
-        slopes = kernels.differentiate(block, terms)
+        dlogits = kernels.differentiate(block, terms)
         kernels.project(
             moved := block.weight.flip(0), block.weight, block.weight.float().norm(dim=1)
         )
-        results.append([(peak + mass.log()).logsumexp(0), slopes, moved])
+        results.append([(peak + mass.log()).logsumexp(0), dlogits, moved])
     for actual, expected, tolerance in zip(*results, (1e-6, 2e-3, 2e-3), strict=True):
         assert_close(actual, expected.double(), tolerance)
 

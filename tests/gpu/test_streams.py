@@ -174,15 +174,15 @@ def test_debug_mode_names_the_rank_that_sent_a_nan(fresh):
     assert fresh("ipc2", debug=1).run(work) == [['allreduce "loss"'], []]
 
 
-def test_visitors_get_their_results(fresh):
+def test_tensors_on_another_gpu_get_their_results(fresh):
     def work():
         tensor = warm_up()
-        # One GPU has no second to visit from, but to() can be made to copy as though it had.
+        # One GPU has no second one, but to() can be made to copy as though it had.
         stored = tensor.view(64, 64).T
         request = Request(Spec("allreduce"), None, [stored], [stored])
         request.layout = PaddedList([stored]).layout
         with mock.patch.object(torch.Tensor, "to", lambda self, device: self.clone()):
-            fence = Fence(request, tensor.device, visiting=True)
+            fence = Fence(request, tensor.device, on_other_gpu=True)
         (copy,) = request.inputs
         assert copy is request.outputs[0] and copy.data_ptr() != tensor.data_ptr()
         assert copy.stride() == stored.stride()

@@ -106,7 +106,7 @@ class Connection:
         self._queuing: Request | None = None
         self._aborted = False  # No more operations will be queued.
         self._interrupted = False  # One was queued only in part, so the peers cannot finish it.
-        self._severed = False  # The GPU's waits are being ended.
+        self._disconnected = False  # The GPU's waits are being ended.
         self._closing = threading.Event()
         self._monitor = threading.Thread(target=self._watch, name="roundel-gpu", daemon=True)
         self._monitor.start()
@@ -207,7 +207,7 @@ class Connection:
             raise startup.could_not_connect(self._who, error) from None
 
     def _check(self) -> None:
-        if self._aborted or self._severed:
+        if self._aborted or self._disconnected:
             raise ConnectionError("the GPU's transport was aborted")
 
     def operate(self, first: Request, host: HostTransport, work: Callable[[Routes], None]) -> None:
@@ -219,7 +219,7 @@ class Connection:
             work(self.routes)
             if self._shared:
                 self._shared.finish()
-            if self._severed:
+            if self._disconnected:
                 self._check()
         except BaseException as error:
             self._interrupted = True
@@ -241,13 +241,15 @@ class Connection:
             torch.cuda.set_device(self._stream.device)
             driver.ignore_captures()
         while not self._closing.wait(_TICK):
-            if not self._severed:
-                self._look_for_trouble()
-            self._severed = self._severed or self._interrupted or self._group.last_round_failed()
-            if self._severed:
+            if not self._disconnected:
+                self._check_errors()
+            self._disconnected = (
+                self._disconnected or self._interrupted or self._group.last_round_failed()
+            )
+            if self._disconnected:
                 self._end_waits()
 
-    def _look_for_trouble(self) -> None:
+    def _check_errors(self) -> None:
         request, communicators = self._queuing, self._communicators
         try:
             # While the connection opens, its errors are for the thread that opens it.
@@ -274,7 +276,7 @@ class Connection:
         with contextlib.suppress(RuntimeError):  # After an illegal access, every call fails.
             while not self._stream.query() or (shared and shared.in_use()):
                 now = time.monotonic()
-                intact = intact if self._severed else now
+                intact = intact if self._disconnected else now
                 if now - intact > _DRAIN_SECONDS:  # Freeing memory would wait for the stream.
                     return self._closing.set()
                 time.sleep(min((now - began) / 8, 0.01))

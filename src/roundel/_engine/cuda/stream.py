@@ -34,14 +34,14 @@ class Fence:
         self,
         request: Request,
         device: torch.device,
-        visiting: bool,
+        on_other_gpu: bool,
         spare: torch.cuda.Event | None = None,
     ) -> None:
         self.device = device
         # Tensors on the rank's other GPUs take part through copies on this one.
-        self._visitors: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None
-        if visiting:
-            self._visitors = request.inputs, request.outputs
+        self._originals: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None
+        if on_other_gpu:
+            self._originals = request.inputs, request.outputs
             tensors = {id(t): t for t in (*request.inputs, *request.outputs)}
             near = {key: t.to(device) if t.is_cuda else t for key, t in tensors.items()}
             request.inputs = [near[id(t)] for t in request.inputs]
@@ -68,8 +68,8 @@ class Fence:
             if tensor.device == self.device:
                 tensor.record_stream(stream)
         self.held = ()
-        if self._visitors and not request.error:
-            (inputs, outputs), self._visitors = self._visitors, None
+        if self._originals and not request.error:
+            (inputs, outputs), self._originals = self._originals, None
             if self._engine_allocates:
                 pairs = zip(request.outputs, inputs, strict=True)
                 request.outputs = [result.to(source.device) for result, source in pairs]
@@ -118,7 +118,7 @@ class CommunicationStream:
         indices = list(dict.fromkeys(map(Tensor.get_device, tensors)))
         gpus = [index for index in indices if index >= 0]
         device = self.rank_device.settle(gpus[0] if gpus else None)
-        visiting = any(index != device.index for index in gpus)
+        on_other_gpu = any(index != device.index for index in gpus)
         has_choice = request.spec.op and not self._always_ordered
         if has_choice and torch.are_deterministic_algorithms_enabled():
             request.add_mode(DETERMINISTIC)
@@ -129,7 +129,7 @@ class CommunicationStream:
             spare = self._spare_events.pop()
         except IndexError:
             spare = None
-        request.fence = fence = Fence(request, device, visiting, spare)
+        request.fence = fence = Fence(request, device, on_other_gpu, spare)
         if capture:
             fence.capture = capture
             capture.submitted(request)
