@@ -70,6 +70,9 @@ class Monitoring:
 
     def review(self) -> None:
         self._compare()
+        for number in set(self._timers) - set(self._groups()):
+            for table in (self._timers, self._history, self._heard):
+                table.pop(number, None)
         if self._listener:
             self._listener.poll()
 

@@ -14,7 +14,8 @@ import torch
 from roundel._health.monitoring.slow_rank import Step, Window, summarise
 
 PERIOD, TIMED = 40, 16  # The last 16 of every 40 steps are a window.
-_LEAST_GAP = 0.1  # Seconds between the starts of windows. It bounds the cost for tiny steps.
+# Tiny steps would pay too much, so after the first steps windows begin this many seconds apart.
+_LEAST_GAP, _FIRST_STEPS = 0.16, 200
 _MOST_MARKS = 2**14  # Of one window. A script may never call step().
 
 
@@ -112,7 +113,7 @@ class StepTimer:
         self._stepped: set[int] = set()
         self._clock: _HostClock | _GpuClock | None = None  # Until its window has been reported.
         self._window: list[tuple[int, Any]] = []  # The marks of a window that has ended.
-        self._began_at = -_LEAST_GAP
+        self._began_at = 0.0
 
     def step(self, optimizer: int = 0) -> None:
         """An optimizer has stepped. Where several take turns, all the turns make one step."""
@@ -131,7 +132,9 @@ class StepTimer:
         self.marks.clear()
         if self._clock:
             self._report_window(self._clock)
-        elif place == PERIOD - TIMED and self._report and now - self._began_at >= _LEAST_GAP:
+        elif place == PERIOD - TIMED and self._report:
+            if self.steps > _FIRST_STEPS and now - self._began_at < _LEAST_GAP:
+                return
             self._clock = _GpuClock(self.gpu) if self.gpu else _HostClock(self._waited)
             self._began_at, self.read = now, self._clock.read
             self.marks.append((Phase.NEXT_STEP, self.read()))
