@@ -4,12 +4,21 @@
 #include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
+#include <time.h>
 #include <unistd.h>
 
 namespace roundel {
+namespace {
+
+long long now_ms() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
+}
+
+}  // namespace
 
 int Heartbeat::start(const Options& options) {
   options_ = options;
@@ -33,6 +42,32 @@ void Heartbeat::stop() {
   pthread_join(thread_, nullptr);
   close(stop_fd_);
   stop_fd_ = -1;
+  free(peers_);
+  free(dump_);
+  peers_ = nullptr;
+  dump_ = nullptr;
+  length_ = dump_length_ = 0;
+}
+
+bool Heartbeat::add(int socket, bool trusted) {
+  remove(socket);
+  pthread_mutex_lock(&lock_);
+  auto* longer = static_cast<Peer*>(realloc(peers_, (length_ + 1) * sizeof(Peer)));
+  if (longer) {
+    peers_ = longer;
+    peers_[length_] = {socket, trusted, dump_length_};
+    beat(peers_[length_++], silent_.load() >= options_.busy_after);
+  }
+  pthread_mutex_unlock(&lock_);
+  return longer;
+}
+
+void Heartbeat::remove(int socket) {
+  pthread_mutex_lock(&lock_);
+  for (size_t i = 0; i < length_; ++i) {
+    if (peers_[i].socket == socket) peers_[i] = peers_[--length_];
+  }
+  pthread_mutex_unlock(&lock_);
 }
 
 void Heartbeat::run() {
@@ -40,23 +75,42 @@ void Heartbeat::run() {
   sigfillset(&others);
   sigdelset(&others, options_.signal);
   pthread_sigmask(SIG_SETMASK, &others, nullptr);
-  pollfd stop{stop_fd_, POLLIN, 0};
-  sent_ = static_cast<size_t*>(calloc(options_.length, sizeof *sent_));
-  while (poll(&stop, 1, options_.interval_ms) <= 0) {
-    if (silent_.fetch_add(1) == options_.patience && sent_) dump_stacks();
-    for (size_t peer = 0; peer < options_.length; ++peer) beat(peer);
+  pollfd sources[] = {{stop_fd_, POLLIN, 0}, {options_.listener, POLLIN, 0}};
+  for (long long due = now_ms() + options_.interval_ms; !sources[0].revents;) {
+    if (long long left = due - now_ms(); left > 0) {
+      // After a failure the listener stays ready, so it is left alone until the next beat.
+      if (poll(sources, 2, left) > 0 && sources[1].revents && !accept_one()) sources[1].fd = -1;
+      continue;
+    }
+    due = now_ms() + options_.interval_ms;
+    sources[1].fd = options_.listener;
+    int silent = silent_.fetch_add(1);
+    pthread_mutex_lock(&lock_);
+    if (silent == options_.patience) dump_stacks();
+    for (size_t i = 0; i < length_; ++i) beat(peers_[i], silent >= options_.busy_after);
+    pthread_mutex_unlock(&lock_);
   }
-  free(sent_);
-  free(dump_);
+}
+
+bool Heartbeat::accept_one() {
+  int result = accept4(options_.listener, nullptr, nullptr, SOCK_CLOEXEC);
+  if (result >= 0) {
+    add(result, false);
+  } else if (errno == EMFILE || errno == ENFILE) {
+    result = -errno;
+  } else {
+    return false;
+  }
+  return write(options_.accepted_fd, &result, sizeof result) > 0 && result >= 0;
 }
 
 // A peer that is gone or does not read must not hold up the others, so this never waits.
-void Heartbeat::beat(size_t peer) {
-  int socket = options_.sockets[peer], flags = MSG_DONTWAIT | MSG_NOSIGNAL;
-  send(socket, "", 1, flags);
-  if (!dump_ || sent_[peer] == dump_length_) return;
-  ssize_t taken = send(socket, dump_ + sent_[peer], dump_length_ - sent_[peer], flags);
-  if (taken > 0) sent_[peer] += taken;
+void Heartbeat::beat(Peer& peer, bool busy) {
+  int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+  send(peer.socket, busy ? "\3" : "", 1, flags);
+  if (!peer.trusted || peer.sent >= dump_length_) return;
+  ssize_t taken = send(peer.socket, dump_ + peer.sent, dump_length_ - peer.sent, flags);
+  if (taken > 0) peer.sent += taken;
 }
 
 void Heartbeat::dump_stacks() {
@@ -65,6 +119,7 @@ void Heartbeat::dump_stacks() {
   raise(options_.signal);
   off_t size = lseek(fd, 0, SEEK_CUR);
   free(dump_);
+  dump_length_ = 0;
   dump_ = size > 0 ? static_cast<char*>(malloc(size + 2)) : nullptr;
   if (!dump_) return;
   ssize_t length = pread(fd, dump_ + 1, size, 0);
@@ -72,7 +127,7 @@ void Heartbeat::dump_stacks() {
   dump_[0] = 1;
   dump_[dump_length_ - 1] = 2;
   for (size_t i = 0; i < dump_length_; ++i) dump_[i] |= 0x80;
-  memset(sent_, 0, options_.length * sizeof *sent_);
+  for (size_t i = 0; i < length_; ++i) peers_[i].sent = 0;
 }
 
 }  // namespace roundel

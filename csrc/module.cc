@@ -295,21 +295,18 @@ PyObject* segment_abort(PyObject* self, PyObject*) {
 
 struct HeartbeatObject {
   PyObject_HEAD
-  PyObject* sockets;
   pid_t owner;  // A forked child does not have the thread.
   Heartbeat heartbeat;
 };
 
 PyObject* heartbeat_new(PyTypeObject* type, PyObject* args, PyObject*) {
-  PyObject* sockets;
   Heartbeat::Options o;
-  if (!PyArg_ParseTuple(args, "Siiii", &sockets, &o.interval_ms, &o.patience, &o.signal, &o.stack_fd)) {
+  if (!PyArg_ParseTuple(args, "iiiiiii", &o.listener, &o.accepted_fd, &o.interval_ms, &o.busy_after,
+                        &o.patience, &o.signal, &o.stack_fd)) {
     return nullptr;
   }
-  o.sockets = Arguments(&sockets, 1, 1).array<int>(o.length);
   auto* self = reinterpret_cast<HeartbeatObject*>(PyType_GenericAlloc(type, 0));
   if (!self) return nullptr;
-  self->sockets = Py_NewRef(sockets);
   self->owner = getpid();
   if (int error = (new (&self->heartbeat) Heartbeat())->start(o)) {
     Py_DECREF(reinterpret_cast<PyObject*>(self));
@@ -322,12 +319,25 @@ PyObject* heartbeat_new(PyTypeObject* type, PyObject* args, PyObject*) {
 void heartbeat_dealloc(PyObject* object) {
   auto* self = reinterpret_cast<HeartbeatObject*>(object);
   if (self->owner == getpid()) self->heartbeat.stop();
-  Py_DECREF(self->sockets);
   free_object(object);
 }
 
 PyObject* heartbeat_tick(PyObject* self, PyObject*) {
   reinterpret_cast<HeartbeatObject*>(self)->heartbeat.tick();
+  Py_RETURN_NONE;
+}
+
+PyObject* heartbeat_add(PyObject* self, PyObject* args) {
+  int socket;
+  if (!PyArg_ParseTuple(args, "i", &socket)) return nullptr;
+  if (!reinterpret_cast<HeartbeatObject*>(self)->heartbeat.add(socket, true)) return PyErr_NoMemory();
+  Py_RETURN_NONE;
+}
+
+PyObject* heartbeat_remove(PyObject* self, PyObject* args) {
+  int socket;
+  if (!PyArg_ParseTuple(args, "i", &socket)) return nullptr;
+  reinterpret_cast<HeartbeatObject*>(self)->heartbeat.remove(socket);
   Py_RETURN_NONE;
 }
 
@@ -443,6 +453,8 @@ PyMethodDef segment_methods[] = {
 
 PyMethodDef heartbeat_methods[] = {
     {"tick", heartbeat_tick, METH_NOARGS, nullptr},
+    {"add", heartbeat_add, METH_VARARGS, nullptr},
+    {"remove", heartbeat_remove, METH_VARARGS, nullptr},
     {"stop", heartbeat_stop, METH_NOARGS, nullptr},
     {},
 };

@@ -8,9 +8,10 @@ import threading
 
 import roundel
 from roundel._control import channel
-from roundel._control.all_pairs import AllPairs
 from roundel._control.plane import Disconnected, GilHeld, Received
+from roundel._control.tree_plane import TreePlane
 from roundel._job.lifecycle import current_job
+from roundel._rendezvous.addresses import LOOPBACK, listen
 from roundel._rendezvous.ranks import RankTable, own_info
 from roundel._rendezvous.rendezvous import Rendezvous
 from roundel._settings import Settings
@@ -27,8 +28,8 @@ def narrow_pair():
     near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2048)
     settings = Settings(peer_timeout=0.16, stall_check_time_seconds=1)
     table = RankTable([own_info(Rendezvous(rank, 2), settings, 0) for rank in range(2)])
-    sender = AllPairs(0, table, [channel.Channel(1, near)], settings)
-    return sender, AllPairs(1, table, [channel.Channel(0, far)], Settings())
+    sender = TreePlane(0, table, listen(LOOPBACK), [channel.Channel(1, near)], settings)
+    return sender, TreePlane(1, table, listen(LOOPBACK), [channel.Channel(0, far)], Settings())
 
 
 def test_short_writes_lose_no_message_and_no_part_of_a_stack_dump(ranks):

@@ -54,7 +54,9 @@ class Coordinator:
         """Serve a new store, and return the variables that lead to it."""
         nics = ",".join(detect_nics(self.settings))
         alone = set(self._ranks) == {ray.get_runtime_context().get_node_id()}
-        server = RendezvousServer(None if alone else ray.util.get_node_ip_address(), nics)
+        server = RendezvousServer(
+            None if alone else ray.util.get_node_ip_address(), nics, self.world_size
+        )
         self._servers.append(server)
         return {
             "HOROVOD_GLOO_RENDEZVOUS_ADDR": server.address,

@@ -26,9 +26,9 @@ class RendezvousServer:
     a comma-separated list, wins over it.
     """
 
-    def __init__(self, route: str | None, interfaces: str) -> None:
+    def __init__(self, route: str | None, interfaces: str, ranks: int) -> None:
         self.address = addresses.LOOPBACK if route is None else addresses.towards(route, interfaces)
-        self._store, self.port = stores.serve(self.address)
+        self._store, self.port = stores.serve(self.address, ranks)
 
     def report_ended(self, rank: int, how: str) -> None:
         """Make the ranks in `init()` stop waiting for `rank`. `how` is as from `describe_error`."""

@@ -1,57 +1,65 @@
 """Makes the control plane of ranks that have met at a rendezvous."""
 
 import contextlib
-import resource
 import socket
-import struct
 import time
 from collections.abc import Callable
 
-from roundel._control.all_pairs import AllPairs
-from roundel._control.channel import Channel
+from roundel import _descriptors
+from roundel._control.channel import HELLO, Channel, caller_of, is_local, local_name
 from roundel._control.plane import ControlPlane
+from roundel._control.tree import Tree
+from roundel._control.tree_plane import TreePlane
 from roundel._errors import PeerLostError, StartupError, name_ranks
-from roundel._rendezvous import addresses
+from roundel._rendezvous import addresses, stores
 from roundel._rendezvous.ranks import RankInfo, RankTable, own_info
 from roundel._rendezvous.rendezvous import Rendezvous, swap
 from roundel._settings import Settings
 
-_HELLO = struct.Struct("<32sI")  # The job's token, and the caller's rank.
-
 
 def connect(rendezvous: Rendezvous, settings: Settings) -> tuple[RankTable, ControlPlane]:
     """Learn who the other ranks are, and connect the control plane."""
-    rank, ranks, timeout = rendezvous.rank, range(rendezvous.size), settings.start_timeout
-    if rendezvous.store is None or len(ranks) == 1:
+    rank, timeout = rendezvous.rank, settings.start_timeout
+    if rendezvous.store is None or rendezvous.size == 1:
         rank_table = RankTable([own_info(rendezvous, settings, 0)])
-        return rank_table, AllPairs(rank, rank_table, [], settings)
-    workers = {} if rendezvous.worker else {peer: str(peer) for peer in ranks}
+        return rank_table, TreePlane(rank, rank_table, None, [], settings)
+    _descriptors.raise_limit(rendezvous.size)
+    with contextlib.ExitStack() as on_failure:
+        try:
+            listener = on_failure.enter_context(addresses.listen(rendezvous.address))
+            own = own_info(rendezvous, settings, listener.getsockname()[1])
+            local = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            local.bind(local_name(own))
+            local.listen(socket.SOMAXCONN)
+        except OSError as error:
+            raise _descriptors.cannot(f"listen on {rendezvous.address}", error) from None
+        rank_table = meet(rendezvous, own, timeout)
 
-    def check(absent: list[int]) -> None:
-        for peer in absent:
-            if (ended := rendezvous.endings) and peer in workers and ended.check([workers[peer]]):
-                how = ended.get(workers[peer]).decode(errors="replace")
-                raise PeerLostError(f"init() cannot complete: rank {peer} {how} before it.")
+        def has_ended(peer: int) -> bool:
+            with stores.in_use():
+                return bool(rendezvous.ending_of(rank_table.infos[peer].worker))
 
-    with _listen(rendezvous.address, len(ranks)) as listener:
-        info = own_info(rendezvous, settings, listener.getsockname()[1])
-        infos = swap(rendezvous.store, "info", rank, ranks, info, timeout, check)
-        rank_table = RankTable([RankInfo(*info) for info in infos])
-        workers = {peer: info.worker for peer, info in enumerate(rank_table.infos)}
-        channels = _open_channels(rank, rank_table, listener, timeout, check)
-    return rank_table, AllPairs(rank, rank_table, channels, settings)
+        try:
+            channels = _open_channels(rank, rank_table, listener, timeout, has_ended, on_failure)
+            # Ranks go on listening, since a loss gives them new neighbours.
+            kept, spare = (local, listener) if is_local(rank_table) else (listener, local)
+            spare.close()
+            plane = TreePlane(rank, rank_table, kept, channels, settings)
+        except OSError as error:
+            raise _descriptors.cannot(f"connect rank {rank} to its peers", error) from None
+        on_failure.pop_all()
+    return rank_table, plane
 
 
-def _listen(address: str, size: int) -> socket.socket:
-    # A socket to every rank here and another in Gloo can pass the usual soft limit of 1,024.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < 8 * size:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(8 * size + soft, hard), hard))
-    try:
-        return addresses.listen(address)
-    except OSError as error:
-        raise StartupError(f"Cannot listen on {address}: {error}") from None
+def meet(rendezvous: Rendezvous, own: RankInfo, timeout: float) -> RankTable:
+    def check(peer: int) -> None:
+        if not rendezvous.worker and (how := rendezvous.ending_of(str(peer))):
+            raise PeerLostError(f"init() cannot complete: rank {peer} {how} before it.")
+
+    assert rendezvous.store
+    ranks = range(rendezvous.size)
+    infos = swap(rendezvous.store, "info", rendezvous.rank, ranks, own, timeout, check)
+    return RankTable([RankInfo(*info) for info in infos])
 
 
 def _open_channels(
@@ -59,50 +67,52 @@ def _open_channels(
     rank_table: RankTable,
     listener: socket.socket,
     timeout: float,
-    check: Callable[[list[int]], None],
+    has_ended: Callable[[int], bool],
+    on_failure: contextlib.ExitStack,
 ) -> list[Channel]:
-    """Call the lower ranks and answer the higher. `check(absent)` may raise to end a wait."""
+    """Call the parent and answer the children. One that has ended is left for the plane to find."""
     token, deadline = rank_table.infos[0].token.encode(), time.monotonic() + timeout
     advice = "Check the firewall, or choose another interface with --network-interface."
-    channels, absent = [], set(range(rank + 1, len(rank_table.infos)))
-    with contextlib.ExitStack() as on_failure:
-        for peer, info in enumerate(rank_table.infos[:rank]):
-            try:
-                connection = socket.create_connection((info.address, info.port), timeout)
-                on_failure.enter_context(connection).sendall(_HELLO.pack(token, rank))
-            except OSError as error:
-                check([peer])
+    tree, channels = Tree(rank_table), []
+    absent = tree.neighbours(rank)
+    if (parent := tree.parent(rank)) is not None:
+        absent.remove(parent)
+        info = rank_table.infos[parent]
+        try:
+            connection = socket.create_connection((info.address, info.port), timeout)
+            on_failure.enter_context(connection).sendall(HELLO.pack(token, rank, False))
+            channels.append(Channel(parent, connection))
+        except OSError as error:
+            if _descriptors.ran_out(error):
+                raise
+            if not has_ended(parent):
                 raise StartupError(
-                    f"Rank {rank} cannot reach rank {peer} on {info.host} at {info.address} "
+                    f"Rank {rank} cannot reach rank {parent} on {info.host} at {info.address} "
                     f"port {info.port}: {error}.\n{advice}"
                 ) from None
-            channels.append(Channel(peer, connection))
-        listener.settimeout(0.1)
-        while absent:
-            if time.monotonic() > deadline:
-                raise StartupError(
-                    f"{name_ranks(absent)} did not connect to rank {rank} at "
-                    f"{rank_table.infos[rank].address} within {timeout:g} s.\n{advice}"
-                )
-            try:
-                connection, _ = listener.accept()
-            except TimeoutError:
-                check(sorted(absent))
-                continue
-            caller = _read_hello(connection, token)
-            if caller is not None and caller in absent:
-                absent.remove(caller)
-                channels.append(Channel(caller, on_failure.enter_context(connection)))
-            else:
-                connection.close()
-        on_failure.pop_all()
+    listener.settimeout(0.1)
+    while absent:
+        if time.monotonic() > deadline:
+            raise StartupError(
+                f"{name_ranks(absent)} did not connect to rank {rank} at "
+                f"{rank_table.infos[rank].address} within {timeout:g} s.\n{advice}"
+            )
+        try:
+            connection, _ = listener.accept()
+        except TimeoutError:
+            absent = {peer for peer in absent if not has_ended(peer)}
+            continue
+        if (caller := _read_hello(connection, token)) is None:
+            connection.close()
+        else:
+            absent.discard(caller)
+            channels.append(Channel(caller, on_failure.enter_context(connection)))
     return channels
 
 
 def _read_hello(connection: socket.socket, token: bytes) -> int | None:
     connection.settimeout(5)
     try:
-        given, peer = _HELLO.unpack(connection.recv(_HELLO.size, socket.MSG_WAITALL))
-    except (OSError, struct.error):
+        return caller_of(connection.recv(HELLO.size, socket.MSG_WAITALL), token)
+    except OSError:
         return None
-    return int(peer) if given == token else None

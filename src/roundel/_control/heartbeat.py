@@ -2,29 +2,38 @@
 
 import faulthandler
 import functools
+import math
 import os
 import signal
-from array import array
-from collections.abc import Iterable
+import socket
 
 from roundel import _memfd
-from roundel._control.channel import Channel
 from roundel._kernels import native
+
+_BUSY_AFTER = 1.0
 
 
 def start(
-    channels: Iterable[Channel], interval: float, patience: float
+    listener: socket.socket, accepted: int, interval: float, patience: float
 ) -> "native.core.Heartbeat | None":
     """Beat from a native thread, so that a call which holds the GIL is not taken for death.
 
-    After `patience` seconds without a call of its `tick`, the thread also sends Python's stacks.
+    The thread accepts the connections of `listener`, and writes them to the pipe `accepted`. After
+    a second without a call of its `tick`, the beats say that this rank is busy. After `patience`
+    seconds it also sends Python's stacks.
     """
     if native.missing:
         return None
-    sockets = array("i", [channel.socket.fileno() for channel in channels]).tobytes()
-    number, beats = signal.SIGRTMIN + 7, max(int(patience / interval), 2)
-    stack_file = _stack_file(os.getpid(), number)
-    return native.core.Heartbeat(sockets, int(interval * 1000), beats, number, stack_file)
+    number = signal.SIGRTMIN + 7
+    return native.core.Heartbeat(
+        listener.fileno(),
+        accepted,
+        max(int(interval * 1000), 1),
+        math.ceil(_BUSY_AFTER / interval),
+        max(int(patience / interval), 2),
+        number,
+        _stack_file(os.getpid(), number),
+    )
 
 
 @functools.cache

@@ -40,6 +40,7 @@ class Faults:
         self.departures: dict[int, Departure] = {}  # First cause first. Replaced, never changed.
         self.silent: list[int] = []  # The lost ranks whose processes may still exist.
         self._rank = rendezvous.rank
+        self._rendezvous = rendezvous
         self._endings = rendezvous.endings
         self._rank_table = rank_table
         self._control = control
@@ -66,7 +67,6 @@ class Faults:
                     "limit.",
                 )
                 self.silent += ranks
-                self._control.broadcast({"kind": "lost", "ranks": ranks, "fault": fault})
                 for rank in ranks:
                     self._record(rank, fault)
             case Received(_, {"kind": "lost", "ranks": ranks, "fault": fault}):
@@ -83,7 +83,8 @@ class Faults:
     def _record(
         self, rank: int, fault: Fault | None, rounds: dict[str, int] | None = None, after: int = 0
     ) -> None:
-        if rank not in self.departures:
+        # When ranks leave together, a refused call can overtake the last words of one of them.
+        if rank not in self.departures or (rounds is not None and rank not in self.silent):
             known = self.departures | {rank: Departure(self._control.now, fault, rounds, after)}
             self.departures = dict(sorted(known.items(), key=lambda item: item[1].predecessors))
 
@@ -102,12 +103,12 @@ class Faults:
             if rank in self._rank_table.neighbours(self._rank):
                 how = _exits.local_ending(info.pid)
             try:
-                if not how and (endings := self._endings) and endings.check([info.worker]):
-                    how = endings.get(info.worker).decode(errors="replace")
+                if not how and self._endings:
+                    how = self._rendezvous.ending_of(info.worker)
             except dist.DistError:  # The launcher is gone as well.
                 self._endings = None
-            if how:
-                self.departures[rank].fault = self._lost(rank, how)
+            if how and (gone := self.departures[rank]).rounds is None:
+                gone.fault = self._lost(rank, how)
             if how or self._leaving:
                 return
 
@@ -142,8 +143,8 @@ class Faults:
 
     def leave_group(self, number: int, ranks: Sequence[int], rounds: int) -> None:
         """Tell the other members that they can finish this rank's `rounds`, and no more."""
-        for rank in set(ranks) - {self._rank}:
-            self._control.send(rank, {"kind": "left group", "group": number, "rounds": rounds})
+        if len(ranks) > 1 and number not in self._left_group:  # Only the first to leave matters.
+            self._control.broadcast({"kind": "left group", "group": number, "rounds": rounds})
 
     def leave_job(self, rounds: dict[int, int], how: str | None) -> None:
         """Like `leave_group`, for every group. `how` is None for a plain shutdown."""

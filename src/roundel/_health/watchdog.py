@@ -2,6 +2,7 @@
 
 import threading
 
+from roundel import _descriptors
 from roundel._control.mailbox import Mailbox
 from roundel._control.plane import ControlPlane
 from roundel._engine.engine import Engine
@@ -41,10 +42,10 @@ class Watchdog:
         self._changing = threading.Lock()
         self.faults = Faults(rendezvous, rank_table, control, settings.peer_timeout)
         self._stalls = Stalls(rank, rendezvous.size, control, settings, self.submitters)
-        self.mailbox = Mailbox(control, lambda: self.faults.departures)
+        self.mailbox = Mailbox(control)
         self.tracer = Tracer(rank, settings)
         self.timeline = Timeline(
-            rank, rank_table, control, self.tracer, lambda: self.faults.departures, self._rounds
+            rank, rank_table, control, self.tracer, lambda: self.mailbox.gone, self._rounds
         )
         if settings.timeline and settings.timeline != "DYNAMIC":
             resume = rendezvous.continues or was_begun(settings.timeline)
@@ -61,7 +62,8 @@ class Watchdog:
             self._watch()
         except Exception as error:  # Without a watchdog, the next fault would be a hang.
             log.exception("The watchdog failed.")
-            fault = Fault("broken", f"rank {self._rank}'s watchdog raised {error!r}.")
+            advice = f"\n{_descriptors.advice()}" * _descriptors.ran_out(error)
+            fault = Fault("broken", f"rank {self._rank}'s watchdog raised {error!r}.{advice}")
             self.faults.declare(None, fault)
             self._abort_failed_groups()
 
@@ -96,7 +98,9 @@ class Watchdog:
         who = self.faults.name([self._rank])
         fault = Fault("broken", f"{who} raised {error!r} in the middle of an operation.")
         if isinstance(error, ConnectionError):
-            for _ in attempts(_CAUSE_WAIT, longest_pause=POLL):
+            for _ in attempts(
+                0 if _descriptors.ran_out(error) else _CAUSE_WAIT, longest_pause=POLL
+            ):
                 if cause := engine.fault or self.faults.fault_for(
                     engine.number, engine.ranks, 2**63
                 ):

@@ -106,7 +106,15 @@ class Job:
         )
         self.watchdog.add_group(forming)
         try:
-            host = assemble(self.rendezvous, self.rank_table, self.settings, number, ranks, check)
+            host = assemble(
+                self.rendezvous,
+                self.rank_table,
+                self.settings,
+                self.watchdog.mailbox,
+                number,
+                ranks,
+                check,
+            )
         except BaseException:
             self.watchdog.remove_group(forming)
             raise

@@ -4,24 +4,66 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch.distributed as dist
-
-from roundel._errors import StartupError, name_ranks
+from roundel._control.mailbox import Mailbox
+from roundel._errors import name_ranks
 from roundel._log import log
 from roundel._rendezvous.ranks import RankTable
-from roundel._rendezvous.rendezvous import PollingStore, Rendezvous, swap, watched
+from roundel._rendezvous.rendezvous import Rendezvous
 from roundel._settings import Settings
 from roundel._transport.base import HostTransport
 from roundel._transport.cpu import segment
-from roundel._transport.cpu.links import GlooLink, Link, MpiLink
+from roundel._transport.cpu.gloo import GlooLink
+from roundel._transport.cpu.links import Link, MpiLink
 from roundel._transport.cpu.network import Network
 from roundel._transport.cpu.shared import Local, SharedMemory, Solo
+
+
+class GroupMail:
+    """The mailbox as group `number` uses it, with ranks named by their positions in the group."""
+
+    def __init__(self, mailbox: Mailbox, number: int, ranks: Sequence[int]) -> None:
+        self._mailbox, self._number, self._ranks = mailbox, number, ranks
+
+    def post(self, topic: str, value: Any, peers: Sequence[int]) -> None:
+        self._mailbox.post(f"{self._number}/{topic}", value, [self._ranks[p] for p in peers])
+
+    def deliver(self, topic: str, value: Any, peer: int) -> None:
+        self._mailbox.deliver(f"{self._number}/{topic}", value, self._ranks[peer])
+
+    def take(self, topic: str, peer: int, check: Callable[[], None]) -> Any:
+        return self._mailbox.take(f"{self._number}/{topic}", self._ranks[peer], check)
+
+
+def share_problems(
+    mail: GroupMail,
+    position: int,
+    hosts: list[list[int]],
+    problem: str | None,
+    check: Callable[[], None],
+) -> dict[str, str]:
+    """Why shared memory has failed on each host where it has, by the host's first position.
+
+    Answers go to each host's first rank, from there to the group's, and back the same way.
+    """
+    own = next(host for host in hosts if position in host)
+    above = own[0] if position != own[0] else 0
+    below = own[1:] if position == own[0] else []
+    below += [host[0] for host in hosts[1:]] if position == 0 else []
+    problems = {str(own[0]): problem} if problem else {}
+    for peer in below:
+        problems = mail.take("problems", peer, check) | problems
+    if position:
+        mail.post("problems", problems, [above])
+        problems = mail.take("problems", above, check)
+    mail.post("problems", problems, below)
+    return problems
 
 
 def assemble(
     rendezvous: Rendezvous,
     rank_table: RankTable,
     settings: Settings,
+    mailbox: Mailbox,
     number: int,
     ranks: Sequence[int],
     check: Callable[[], None],
@@ -29,15 +71,10 @@ def assemble(
     """Called by every rank of group `number`. `check` raises if one of them has been lost."""
     if len(ranks) == 1 or rendezvous.store is None:
         return Solo()
-    store = dist.PrefixStore(f"group{number}", rendezvous.store)
+    mail = GroupMail(mailbox, number, ranks)
     position = ranks.index(rendezvous.rank)
     hosts = rank_table.by_host(ranks)
     own = next(host for host in hosts if position in host)
-
-    def tell(topic: str, value: Any) -> list[Any]:
-        timeout = settings.start_timeout
-        return swap(store, topic, rendezvous.rank, ranks, value, timeout, lambda _: check())
-
     problem = rank_table.infos[rendezvous.rank].no_shared_memory if len(own) > 1 else None
     slot_bytes = segment.slot_size(len(own), settings.slot_bytes)
     local: Local = Solo()
@@ -48,7 +85,10 @@ def assemble(
                 fd, address = segment.create(len(own), slot_bytes)
             except OSError as error:
                 problem = str(error)
-        address = tell("segment", address)[own[0]]
+        if position == own[0]:
+            mail.post("segment", address, own[1:])
+        else:
+            address = mail.take("segment", own[0], check)
         if address and not problem:
             try:
                 crowded = rank_table.crowded(rendezvous.rank)
@@ -56,14 +96,14 @@ def assemble(
                 local = SharedMemory(mapped, len(own), slot_bytes)
             except OSError as error:
                 problem = str(error)
-        problems = tell("mapped", problem)
+        problems = share_problems(mail, position, hosts, problem, check)
     finally:
         if fd is not None:
             os.close(fd)
 
     nodes: list[list[int]] = []
     for host in hosts:
-        reason = next((problems[peer] for peer in host if problems[peer]), None)
+        reason = problems.get(str(host[0]))
         nodes += [[peer] for peer in host] if reason else [host]
         if reason and host is own:
             local = Solo()
@@ -75,33 +115,9 @@ def assemble(
                 )
     if len(nodes) == 1:
         return local
-    link = _connect(rendezvous, settings, store, number, ranks, check)
-    return Network(position, nodes, local, link, settings, compress=len(hosts) > 1)
-
-
-def _connect(
-    rendezvous: Rendezvous,
-    settings: Settings,
-    store: dist.Store,
-    number: int,
-    ranks: Sequence[int],
-    check: Callable[[], None],
-) -> Link:
+    link: Link
     if rendezvous.communicator is not None:
-        return MpiLink(rendezvous.communicator, ranks, number)
-    position = ranks.index(rendezvous.rank)
-
-    def connect() -> Link:
-        private = PollingStore(dist.PrefixStore("gloo", store), settings.start_timeout, check)
-        try:
-            return GlooLink(
-                private, position, len(ranks), rendezvous.address, settings.start_timeout
-            )
-        except RuntimeError as error:
-            check()
-            raise StartupError(
-                f"Gloo could not connect {name_ranks(ranks)} from {rendezvous.address}: {error}\n"
-                "Check the firewall, or choose another interface with --network-interface."
-            ) from None
-
-    return watched(connect, check)
+        link = MpiLink(rendezvous.communicator, ranks, number)
+    else:
+        link = GlooLink(position, ranks, rendezvous.address, mail, settings.start_timeout)
+    return Network(position, nodes, local, link, settings, compress=len(hosts) > 1)

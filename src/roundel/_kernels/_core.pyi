@@ -46,7 +46,17 @@ class Segment:
 
 class Heartbeat:
     def __init__(
-        self, sockets: bytes, interval_ms: int, patience: int, signal: int, stack_fd: int, /
+        self,
+        listener: int,
+        accepted_fd: int,
+        interval_ms: int,
+        busy_after: int,
+        patience: int,
+        signal: int,
+        stack_fd: int,
+        /,
     ) -> None: ...
+    def add(self, socket: int, /) -> None: ...
+    def remove(self, socket: int, /) -> None: ...
     def tick(self) -> None: ...
     def stop(self) -> None: ...

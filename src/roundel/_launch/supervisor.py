@@ -7,7 +7,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from roundel._errors import name_ranks
+from roundel import _descriptors
+from roundel._errors import StartupError, name_ranks
 from roundel._launch import hosts, mpirun
 from roundel._launch.options import LaunchError, as_variables
 from roundel._launch.output import ALL
@@ -34,6 +35,10 @@ def supervise(
     options = pool.options
     places = hosts.place(options.hosts, options.ranks)
     counts = Counter(place.hostname for place in places)
+    try:
+        _descriptors.reserve_for_store(len(places))
+    except StartupError as error:
+        raise LaunchError(str(error)) from None
     if pool.settings.controller == "mpi":
         pool.connect(["localhost"])
         pool.open_store(towards=counts)

@@ -156,7 +156,7 @@ def _unused_part(
     """
     token, leader, absent = secrets.token_hex(8), members[0], list(members[1:])
     store.set(f"token/{rank}", token)
-    for _ in attempts(timeout):
+    for waited in attempts(timeout):
         if rank == leader:
             absent = [peer for peer in absent if not store.check([f"{token}/here/{peer}"])]
             if not absent:
@@ -164,7 +164,7 @@ def _unused_part(
             for peer in absent:
                 if store.check([f"token/{peer}"]):
                     store.set(f"answer/{store.get(f'token/{peer}').decode()}", token)
-        elif store.check([f"answer/{token}"]):
+        elif stores.wait(store, f"answer/{token}", waited, timeout):
             token = store.get(f"answer/{token}").decode()
             store.set(f"{token}/here/{rank}", "")
             return dist.PrefixStore(token, store)

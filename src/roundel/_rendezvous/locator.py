@@ -19,6 +19,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from roundel import _descriptors
 from roundel._errors import StartupError
 from roundel._log import log
 from roundel._rendezvous import addresses, stores
@@ -51,6 +52,7 @@ class StoreLocator:
 
         Ranks of this host wait for their answer until it is known whether loopback will do.
         """
+        _descriptors.reserve_for_store(len(self._members))
         absent, store, waiting = set(self._members[1:]), None, []
         with contextlib.ExitStack() as opened:
             selector = opened.enter_context(selectors.DefaultSelector())

@@ -85,7 +85,7 @@ def share_store(comm: Any, settings: Settings) -> tuple[dist.Store, str]:
     if comm.rank == 0:
         try:
             address = hosts[0].choose(hosts, None, settings.gloo_iface)
-            store, port = stores.serve(address)
+            store, port = stores.serve(address, comm.size)
             answer = address, port
         except StartupError as error:
             answer = error  # type: ignore[assignment]

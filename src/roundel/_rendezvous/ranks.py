@@ -21,7 +21,7 @@ class RankInfo(NamedTuple):
     worker: str
     address: str
     port: int
-    token: str  # Rank 0's greets every control connection, to turn strays away.
+    token: str  # Only rank 0 has one. It greets every control connection, to turn strays away.
     cores: list[int]
     quota: float | None
     no_shared_memory: str | None  # The reason.
@@ -36,7 +36,7 @@ def own_info(rendezvous: Rendezvous, settings: Settings, port: int) -> RankInfo:
         worker=rendezvous.worker or str(rendezvous.rank),
         address=rendezvous.address,
         port=port,
-        token=secrets.token_hex(16),
+        token="" if rendezvous.rank else secrets.token_hex(16),
         cores=sorted(affinity(0)),
         quota=cpu_quota(),
         no_shared_memory=native.missing if settings.shared_memory else "ROUNDEL_SHARED_MEMORY is 0",
@@ -64,6 +64,7 @@ class RankTable:
                     f"{name} differs across ranks.\n{by_rank(values)}\nMake it the same on all."
                 )
         self.hosts = self.by_host(range(len(infos)))
+        self.host_of = {rank: number for number, host in enumerate(self.hosts) for rank in host}
 
     def by_host(self, ranks: Sequence[int]) -> list[list[int]]:
         """The positions in `ranks` that lie on each host, in order of first appearance."""
@@ -74,7 +75,7 @@ class RankTable:
 
     def neighbours(self, rank: int) -> list[int]:
         """The ranks of the host that `rank` is on."""
-        return next(host for host in self.hosts if rank in host)
+        return self.hosts[self.host_of[rank]]
 
     def counterparts(self, rank: int) -> list[int]:
         """The ranks that have the same local rank as `rank`, one on each host at most."""

@@ -1,19 +1,24 @@
 """Ranks that have found a common store, and the swapping of small JSON values through it."""
 
+import base64
+import itertools
 import json
 import threading
-from collections.abc import Callable, Sequence
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from roundel._errors import PeerLostError, StartupError
 from roundel._rendezvous import stores
 from roundel._rendezvous.addresses import HostInfo
-from roundel._rendezvous.polling import attempts
 
 T = TypeVar("T")
+_CHECKS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,12 @@ class Rendezvous:
     slot: int | None = None  # In an elastic job: a local rank that lasts while others come and go.
     continues: bool = False  # Whether this is a later generation of an elastic job.
 
+    def ending_of(self, worker: str) -> str | None:
+        """How `worker` ended, if it has and the launcher says so."""
+        if self.endings and self.endings.check([worker]):
+            return self.endings.get(worker).decode(errors="replace")
+        return None
+
 
 def swap(
     store: dist.Store,
@@ -38,23 +49,49 @@ def swap(
     members: Sequence[int],
     value: Any,
     timeout: float,
-    check: Callable[[list[int]], None] = lambda absent: None,
+    check: Callable[[int], None] = lambda member: None,
 ) -> list[Any]:
-    """Every member's `value`. During a long wait, `check(absent ranks)` may raise to end it."""
-    keys = [f"{topic}/{member}" for member in members]
-    checked = 0.0
+    """Every member's `value`, for a few requests each: the last to come joins them under one key.
+
+    During a long wait, `check(member)` may raise PeerLostError, which ends the wait of all.
+    """
+    outcome, began = f"{topic}/all", time.monotonic()
+
+    def settle(kind: str, content: object) -> None:
+        packed = base64.b64encode(zlib.compress(json.dumps([kind, content]).encode()))
+        store.compare_set(outcome, "", packed.decode())  # The first outcome stands.
+
+    def is_absent(member: int) -> bool:
+        return not store.check([f"{topic}/{member}"])
+
+    def successors() -> Iterator[int]:
+        """Each rank looks after the absent ones that follow it, and the first that is present."""
+        position = members.index(rank)
+        while True:
+            for step in range(1, len(members) + 1):
+                yield (member := members[(position + step) % len(members)])
+                if not is_absent(member):
+                    break
+
     with stores.in_use():
         store.set(f"{topic}/{rank}", json.dumps(value))
-        for waited in attempts(timeout):
-            if store.check(keys):
-                break
-            if waited - checked > 0.1 + len(members) / 100 or waited > timeout:
-                checked = waited
-                absent = [m for m, key in zip(members, keys, strict=True) if not store.check([key])]
-                check(absent)
-                if absent and waited > timeout:
-                    raise stores.late(absent, timeout)
-        return [json.loads(data) for data in store.multi_get(keys)]
+        if store.add(f"{topic}/count", 1) == len(members):
+            values = store.multi_get([f"{topic}/{member}" for member in members])
+            settle("values", [json.loads(data) for data in values])
+        charges = successors()
+        while not stores.wait(store, outcome, time.monotonic() - began, timeout):
+            try:
+                for member in set(itertools.islice(charges, _CHECKS_AT_ONCE)):
+                    check(member)
+            except PeerLostError as error:
+                settle("lost", str(error))
+            if time.monotonic() - began > timeout:
+                absent = list(filter(is_absent, members))
+                settle("late", str(stores.late(absent or members, timeout)))
+        kind, content = json.loads(zlib.decompress(base64.b64decode(store.get(outcome))))
+    if kind != "values":
+        raise (PeerLostError if kind == "lost" else StartupError)(content)
+    return list(content)
 
 
 def choose_address(
@@ -69,31 +106,6 @@ def choose_address(
     own = HostInfo.own(store_host)
     peers = [HostInfo(*info) for info in swap(store, "host", rank, members, own, timeout)]
     return own.choose(peers, store_host, interface)
-
-
-class PollingStore(dist.Store):
-    """A view of `store` for Gloo, whose waits `check()` can end.
-
-    A store's own wait would keep its client busy after the attempt has been abandoned.
-    """
-
-    def __init__(self, store: dist.Store, timeout: float, check: Callable[[], None]) -> None:
-        super().__init__()
-        self._store, self._timeout, self._check = store, timeout, check
-
-    def set(self, key: str, value: Any) -> None:
-        self._store.set(key, value)
-
-    def get(self, key: str) -> bytes:
-        self.wait([key])
-        return self._store.get(key)
-
-    def wait(self, keys: list[str], timeout: object = None) -> None:
-        for _ in attempts(self._timeout):
-            if self._store.check(keys):
-                return
-            self._check()
-        raise RuntimeError(f"a peer did not come within {self._timeout:g} s")
 
 
 def watched(work: Callable[[], T], check: Callable[[], None]) -> T:

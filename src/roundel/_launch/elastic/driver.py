@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
+from roundel import _descriptors
 from roundel._launch import hosts
 from roundel._launch.elastic.discovery import Discovery
 from roundel._launch.elastic.frozen import FrozenWorkers
@@ -134,6 +135,7 @@ class _Driver:
 
     def _spawn(self, host: str, slot: int, neighbours: int) -> None:
         number = next(self._numbers)
+        _descriptors.raise_limit(len(self._pool.running) + 1)
         own = {"rank": number, "size": max(self._first, number + 1), "hostname": host}
         variables = self._variables | as_variables(own | {"local_rank": slot})
         threads, name = self._pool.threads_each(host, {host: neighbours}), str(number)

@@ -1,18 +1,14 @@
-"""Point-to-point messages between ranks, over Gloo or MPI.
+"""Point-to-point messages between ranks, over MPI or (in gloo.py) Gloo.
 
 Links move bytes and do no arithmetic. That gives every dtype and op the same treatment on both,
 and keeps the order of a sum independent of where in a fused buffer an element lies.
 """
 
-import contextlib
 import time
 import weakref
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
 from typing import Any, Protocol
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from roundel._transport.tensor_list import as_bytes
@@ -28,49 +24,6 @@ class Link(Protocol):
     def wait(self, transfers: Iterable[Any]) -> None: ...
 
     def abort(self) -> None: ...
-
-
-class GlooLink:
-    # A slow peer is no fault; the watchdog decides when a wait should end.
-    _FOREVER = timedelta(days=3650)
-    _NEVER_SENT = 2**20
-
-    def __init__(self, store: dist.Store, rank: int, size: int, address: str, timeout: float):
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=address)]
-        options._timeout = timedelta(seconds=timeout)
-        options._threads = 1
-        self._store = store  # It may be written in Python, which Gloo does not keep alive.
-        self._group = gloo(store, rank, size, options)
-        self._peers = [peer for peer in range(size) if peer != rank]
-
-    def send(self, tensor: Tensor, peer: int, tag: int) -> list[Any]:
-        return self._start(self._group.send, tensor, peer, tag)
-
-    def receive(self, tensor: Tensor, peer: int, tag: int) -> list[Any]:
-        return self._start(self._group.recv, tensor, peer, tag)
-
-    def _start(self, call: Any, tensor: Tensor, peer: int, tag: int) -> list[Any]:
-        try:
-            return [call([as_bytes(tensor)], peer, tag)] if tensor.numel() else []
-        except RuntimeError as error:
-            raise ConnectionError(f"Gloo: {error}") from None
-
-    def wait(self, transfers: Iterable[Any]) -> None:
-        try:
-            for transfer in transfers:
-                transfer.wait(self._FOREVER)
-        except RuntimeError as error:
-            raise ConnectionError(f"Gloo: {error}") from None
-
-    def abort(self) -> None:
-        # Gloo's own abort() leaves waiters blocked. But when any receive times out it closes
-        # every connection of the group, and that wakes them.
-        nothing = torch.empty(1, device="cpu")
-        for peer in self._peers:
-            with contextlib.suppress(RuntimeError):
-                self._group.recv([nothing], peer, self._NEVER_SENT).wait(timedelta(milliseconds=1))
 
 
 class MpiLink:

@@ -1,24 +1,23 @@
 """The transport for a group that does not fit in one segment: a link, over shared memory."""
 
 import struct
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from roundel._kernels.reduction import Reduction
 from roundel._settings import Settings
 from roundel._transport.base import Counts
+from roundel._transport.cpu.leaders import Leaders, pack, unpack
 from roundel._transport.cpu.links import Link
 from roundel._transport.cpu.route import Route
 from roundel._transport.cpu.shared import Local, Solo
 from roundel._transport.hierarchy import needs_one_stage
 from roundel._transport.tensor_list import TensorList
 
-_CONTROL, _DATA = 3, 4  # Tags; the routes use others.
-_FIRST_PACKET = 512  # Most of the engine's messages fit, and so take one trip.
-_LENGTH = struct.Struct("<Q")
+_DATA = 4  # A tag; the routes and the leaders use others.
 
 
 class Network:
@@ -38,7 +37,8 @@ class Network:
         self._local = local
         self._link = link
         self._compress = compress
-        self._leaders = [host[0] for host in hosts]
+        leaders = [host[0] for host in hosts]
+        self._leaders = Leaders(rank, leaders, link) if rank in leaders else None
         alone = [[peer] for peer in range(sum(map(len, hosts)))]
         self._flat = Route(rank, alone, Solo(), link, settings.chunk_bytes)
         hierarchical = Route(rank, hosts, local, link, settings.chunk_bytes)
@@ -49,48 +49,18 @@ class Network:
         )
 
     def agree(self, key: int, digest: int) -> bool:
-        verdict = b""
         united = self._local.agree(key, digest)
-        if self._rank in self._leaders:
-            claim = struct.pack("<QQ", key, digest) if united else b""
-            verdict = b"1" if set(self._among_leaders(claim)) == {claim} and united else b""
-        return self._local.exchange(verdict)[0] == b"1"
+        if self._leaders:
+            united = self._leaders.agree(struct.pack("<QQ", key, digest), united)
+        return self._local.exchange(b"1" * united)[0] == b"1"
 
     def exchange(self, message: bytes) -> list[bytes]:
         near, everything = self._local.exchange(message), b""
-        if self._rank in self._leaders:
-            joined = b"".join(_LENGTH.pack(len(part)) + part for part in near)
-            everything = b"".join(self._among_leaders(joined))
-        everything = self._local.exchange(everything)[0]
-        messages, at = {}, 0
-        for host in self._hosts:
-            for rank in host:
-                start = at + _LENGTH.size
-                at = start + _LENGTH.unpack_from(everything, at)[0]
-                messages[rank] = everything[start:at]
+        if self._leaders:
+            everything = b"".join(self._leaders.allgather(pack(near)))
+        in_host_order = unpack(self._local.exchange(everything)[0])
+        messages = dict(zip(chain(*self._hosts), in_host_order, strict=True))
         return [messages[rank] for rank in range(len(messages))]
-
-    def _among_leaders(self, message: bytes) -> list[bytes]:
-        framed = (_LENGTH.pack(len(message)) + message).ljust(_FIRST_PACKET, b"\0")
-        heads = self._swap(framed[:_FIRST_PACKET], [_FIRST_PACKET] * len(self._leaders))
-        ends = [_LENGTH.size + _LENGTH.unpack_from(head)[0] for head in heads]
-        if max(ends) > _FIRST_PACKET:
-            rests = self._swap(framed[_FIRST_PACKET:], [max(e - _FIRST_PACKET, 0) for e in ends])
-            heads = [head + rest for head, rest in zip(heads, rests, strict=True)]
-        return [head[_LENGTH.size : end] for head, end in zip(heads, ends, strict=True)]
-
-    def _swap(self, packet: bytes, lengths: list[int]) -> list[bytes]:
-        own = np.frombuffer(bytearray(packet), np.uint8)
-        buffers = [np.empty(length, np.uint8) for length in lengths]
-        transfers: list[Any] = []
-        for index, leader in enumerate(self._leaders):
-            if leader == self._rank:
-                buffers[index] = own
-            else:
-                transfers += self._link.receive(torch.from_numpy(buffers[index]), leader, _CONTROL)
-                transfers += self._link.send(torch.from_numpy(own), leader, _CONTROL)
-        self._link.wait(transfers)
-        return [buffer.tobytes() for buffer in buffers]
 
     def _route(self, how: Reduction, dtype: torch.dtype) -> tuple[Route, Reduction]:
         route = self._flat if needs_one_stage(how, dtype) else self._reducing
