@@ -54,6 +54,36 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(tmp_path, monkeypatch, du
     torch.testing.assert_close(resumed.parameters(), store.parameters(), rtol=0, atol=0)
 
 
+class Counting(torch.optim.SGD):
+    """Its steps depend on an entry of no parameter, and on a further key of its state_dict()."""
+
+    scale = 1.0
+
+    def step(self):
+        self.state["steps"] = self.state.get("steps", 0) + 1
+        self.scale *= 0.5
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.data -= weight.grad * self.scale / self.state["steps"]
+
+    def state_dict(self):
+        return super().state_dict() | {"scale": self.scale}
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        self.scale = saved["scale"]
+
+
+def test_state_that_belongs_to_no_parameter_is_saved(tmp_path):
+    store, _ = adam_store(make=Counting)
+    resumed, _ = adam_store(train(store, range(3)), make=Counting)
+    store.save_optimizer_states(tmp_path / "state")
+    resumed.load_optimizer_states(tmp_path / "state")
+    train(store, range(3, 5))
+    train(resumed, range(3, 5))
+    torch.testing.assert_close(resumed.parameters(), store.parameters(), rtol=0, atol=0)
+
+
 def test_version_1_always_loads():
     """The file is what `train(store, range(3))` left in an `adam_store()`. Never write it again."""
     expected, expected_optimizer = adam_store()

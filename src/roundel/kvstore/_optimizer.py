@@ -29,6 +29,7 @@ _BY_ROWS = (
     optim.RMSprop,
 )
 _NOT_OPTIONS = ("params", "param_names")
+_STANDARD = ("state", "param_groups")  # The keys of every optimizer's `state_dict()`.
 
 
 def _check(optimizer: Any, entries: Mapping[Key, Entry]) -> None:
@@ -165,6 +166,8 @@ class TorchOptimizer(Rule):
             "optimizer": f"torch.optim.{type(optimizer).__name__}",
             "states": {k: own for k, e in entries.items() if (own := optimizer.state.get(e.value))},
             "groups": [(keys, _options_of(group)) for keys, group in groups if with_options],
+            "shared": {k: v for k, v in optimizer.state.items() if not isinstance(k, Tensor)},
+            "extra": {k: v for k, v in optimizer.state_dict().items() if k not in _STANDARD},
         }
 
     def restore(self, what: str, entries: Mapping[Key, Entry], state: Any) -> None:
@@ -175,8 +178,9 @@ class TorchOptimizer(Rule):
             raise CheckpointError(
                 f"{what} has state for key {unknown[0]!r}, and the optimizer has not."
             )
-        whole = optimizer.state_dict()
+        whole = optimizer.state_dict() | state.get("extra", {})
         whole["state"] = {places[key]: dict(own) for key, own in state["states"].items()}
+        whole["state"] |= state.get("shared", {})
         if state["groups"]:
             if [set(keys) for keys, _ in state["groups"]] != [set(keys) for keys in groups]:
                 raise CheckpointError(f"{what} has other parameter groups than the optimizer.")

@@ -1,7 +1,7 @@
 """A store's saved optimizer state: one safetensors file, with its structure as JSON in the header.
 
 The JSON's content is a checkpoint's tree, with `shapes` and `masters` by key, and the `state` that
-the optimizer's rule gave. Version 2 differs from 1 only in the kinds of value that a tree can hold.
+the optimizer's rule gave. Version 1 has fewer kinds of value, and only the state of parameters.
 """
 
 import contextlib
