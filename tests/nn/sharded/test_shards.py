@@ -35,10 +35,11 @@ def test_a_tensor_that_is_not_the_shard_is_refused_however_it_came(ranks, tmp_pa
     ranks(2).run(work)
 
 
-def test_from_linear_warns_that_it_cuts_a_tie(alone, caplog):
+@pytest.mark.parametrize("tie", [lambda weight: weight, nn.Parameter], ids=["object", "memory"])
+def test_from_linear_warns_that_it_cuts_a_tie(alone, caplog, tie):
     table, tied, free = nn.Embedding(7, 4), nn.Linear(4, 7), nn.Linear(4, 7)
-    tied.weight = table.weight
-    named = dict(free.named_parameters())
+    tied.weight = tie(table.weight)
+    named = free.state_dict()
     assert torch.equal(ShardedClassifier.from_linear(free).weight, named["weight"])
     assert not caplog.messages
     ShardedClassifier.from_linear(tied)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from roundel._collectives import start
 from roundel._log import log
+from roundel._training.internals import unshared
 from roundel._training.locality import Locality, set_locality
 from roundel._transport.tensor_list import span_of
 from roundel.nn._sharded import clipping, seeded
@@ -237,15 +238,25 @@ class ShardedLayer(nn.Module):
 
 
 def _tied_module(linear: nn.Linear, name: str) -> nn.Module | None:
-    """Another module that has the same parameter. Only the garbage collector knows them all."""
-    own = linear._parameters
-    if sys.getrefcount(own.get(name)) <= 2 or name not in own:  # That spares most searches.
+    """Another module whose parameter is the same one, or begins in the same memory.
+
+    Only the garbage collector knows all modules. Reference counts spare most searches.
+    """
+    own: dict[str, Any] = linear._parameters
+    if own.get(name) is None or (sys.getrefcount(own[name]) <= 2 and unshared([own[name]])):
         return None
+    address = _address(own[name])
     for other in (x for x in gc.get_objects() if issubclass(type(x), nn.Module)):
         held = vars(other).get("_parameters", own)
-        if held is not own and any(parameter is own[name] for parameter in held.values()):
+        if held is not own and address in map(_address, held.values()):
             return other
     return None
+
+
+def _address(parameter: Any) -> int:
+    """Of its memory; or of the object itself if it has none, as on the meta device."""
+    dense = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+    return (dense and parameter.data_ptr()) or id(parameter)
 
 
 def sharded_layers(model: nn.Module) -> list[ShardedLayer]:
