@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch.nn.utils import parametrizations, prune
 
 import horovod.torch as hvd
 import roundel
@@ -33,6 +34,45 @@ def test_a_restore_undoes_changes_in_place_and_can_be_repeated(alone):
         assert torch.equal(model.weight, weight) and model.weight.grad is None
         assert optimizer.state[model.weight]["step"] == 1 and state.seen == [1]
         assert state.schedule is schedule and schedule.last_epoch == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.append(torch.nn.Linear(2, 2)),
+        lambda model: model.add_module("1", torch.nn.Linear(3, 2)),
+        lambda model: model.add_module("1", torch.nn.Linear(3, 5)),
+        lambda model: model.pop(1),
+        lambda model: setattr(model[0], "bias", torch.nn.Parameter(torch.ones(3))),
+        lambda model: prune.l1_unstructured(model[0], "weight", 0.5),
+        lambda model: parametrizations.weight_norm(model[0]),
+    ],
+    ids=["grown", "replaced", "resized", "shrunk", "parameter", "pruned", "parametrized"],
+)
+def test_a_restore_undoes_a_change_of_the_models_parts(alone, change):
+    def train(model, optimizer):
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.ones(2)).square().sum().backward()
+            optimizer.step()
+
+    def trained_with_a_change(interrupted):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 2))
+        optimizer = roundel.DistributedOptimizer(torch.optim.Adam(model.parameters(), 0.1), model)
+        state = roundel.elastic.TorchState(model, optimizer)
+        train(model, optimizer)
+        state.commit()
+        for _ in range(1 + interrupted):
+            state.restore()
+            train(model, optimizer)
+            torch.manual_seed(1)
+            change(model)
+            optimizer.param_groups[0]["params"] = list(model.parameters())
+            train(model, optimizer)
+        return model.state_dict()
+
+    torch.testing.assert_close(trained_with_a_change(2), trained_with_a_change(0), rtol=0, atol=0)
 
 
 def test_values_may_be_replaced_and_handlers_added(alone):

@@ -3,6 +3,7 @@
 import abc
 import copy
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,8 @@ from roundel._training.parameters import Named, name_parameters
 from roundel.elastic._sampler import ElasticSampler
 from roundel.elastic._state import ObjectState
 from roundel.nn._sharded.layer import sharded_layers
+
+_TABLES = (dict, OrderedDict, set)
 
 
 class StateHandler(abc.ABC):
@@ -59,6 +62,34 @@ class StateDictHandler(StateHandler):
         self.value.load_state_dict(broadcast_object(self.value.state_dict(), name="elastic state"))
 
 
+class _Structure:
+    """Which submodules, parameters and buffers a module has, so that a change can be undone.
+
+    Pruning and parametrizations also change a module's hooks, attributes and class. So a module
+    whose parts have changed gets all of those back, and any other is left alone.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._class, self._attributes = module, type(module), dict(vars(module))
+        self._tables = [(x, x.copy()) for x in vars(module).values() if type(x) in _TABLES]
+        self._parts = self._current_parts()
+
+    def _current_parts(self) -> tuple[dict[str, int], list[str]]:
+        module = self._module
+        parts = [*module._modules.items(), *module._parameters.items()]
+        return {name: id(part) for name, part in parts}, list(module._buffers.keys())
+
+    def restore(self) -> None:
+        if self._current_parts() == self._parts:
+            return
+        self._module.__class__ = self._class
+        vars(self._module).clear()
+        vars(self._module).update(self._attributes)
+        for table, contents in self._tables:  # In place, since the handles of hooks refer to them.
+            table.clear()
+            table.update(contents)
+
+
 class ModelStateHandler(StateDictHandler):
     def __init__(self, model: nn.Module) -> None:
         if membership.current() and (layers := sharded_layers(model)):
@@ -72,8 +103,13 @@ class ModelStateHandler(StateDictHandler):
     def save(self) -> None:
         super().save()
         self._trainable = self._which_train()
+        # A scripted module cannot change its parts.
+        modules = (x for x in self.value.modules() if not isinstance(x, torch.jit.ScriptModule))
+        self._structures = list(map(_Structure, modules))
 
     def restore(self) -> None:
+        for structure in self._structures:
+            structure.restore()
         self.value.load_state_dict(self._saved)
         self.value.zero_grad()  # They may be half reduced.
         self._freeze(self._trainable)
