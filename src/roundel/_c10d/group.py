@@ -23,10 +23,13 @@ from roundel._collectives.verbs.forms import Verb
 from roundel._training.internals import called_by_ddp, in_gradient_hook
 from roundel._transport.tensor_list import even_counts
 
-_OPS = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
-_BITWISE = {"BAND": "min", "BOR": "max", "BXOR": "sum"}
+_Op: Any = dist.ReduceOp
+_OPS = {_Op.SUM: "sum", _Op.AVG: "average", _Op.MIN: "min", _Op.MAX: "max", _Op.PRODUCT: "product"}
+_BITWISE = {_Op.BAND: "min", _Op.BOR: "max", _Op.BXOR: "sum"}
 _MOST_UNFINISHED = 16
-_allreduce_ = Verb(start.allreduce, ("op", "prescale"), in_place=True)
+_MOST_COPIED_BYTES = 1 << 16  # Up to here, copying a result costs less than checking its target.
+_allreduce_ = Verb(start.allreduce, ("op",), in_place=True)
+_reducescatter = Verb(start.reducescatter, ("op",))
 
 
 class _Bits:
@@ -46,13 +49,25 @@ class _Bits:
 
 def _reduction(options: Any) -> dict[str, Any]:
     """The arguments for a reduction. `options` are PyTorch's, or its op alone, or None."""
-    op: Any = getattr(options, "reduceOp", options) or dist.ReduceOp.SUM
-    name = getattr(op, "op", op).name
-    if name == "PREMUL_SUM":
+    op: Any = getattr(options, "reduceOp", options) or _Op.SUM
+    if (kind := getattr(op, "op", op)) in _OPS:
+        return {"op": _OPS[kind]}
+    if kind in _BITWISE:
+        return {"op": _BITWISE[kind], "compression": _Bits()}
+    if kind.name == "PREMUL_SUM":
         return {"op": "sum", "prescale": float(op.__getstate__()[1])}
-    if name in _BITWISE:
-        return {"op": _BITWISE[name], "compression": _Bits()}
-    return {"op": _OPS.get(name, name)}
+    return {"op": kind.name}
+
+
+def _in_async_save() -> bool:
+    return threading.current_thread().name.startswith("AsyncCheckpointExecutor")
+
+
+def _plain_op(options: Any) -> str | None:
+    """The op of a blocking reduction that needs no other argument. Such calls are cached."""
+    if getattr(options, "asyncOp", True) or _in_async_save():
+        return None
+    return _OPS.get(options.reduceOp.op)
 
 
 def _data(tensor: Tensor) -> Tensor:
@@ -139,7 +154,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def _how(self, options: Any) -> dict[str, Any]:
         how = {"process_set": self._set, "blocking": not getattr(options, "asyncOp", True)}
         # Unnamed calls pair up in order, but those of `dcp.async_save` race with the training's.
-        if threading.current_thread().name.startswith("AsyncCheckpointExecutor"):
+        if _in_async_save():
             how["name"] = f"call {next(self._checkpoint_calls)} of async_save"
         return how
 
@@ -171,17 +186,10 @@ class ProcessGroupRoundel(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        how = _reduction(op or opts) | self._how(opts)
-        data = [*map(_data, tensors)]
-        if (
-            how["blocking"]
-            and len(data) == 1
-            and not data[0].is_sparse
-            and "compression" not in how
-        ):
-            options = how["op"], how.get("prescale", 1)
-            _allreduce_.run(data[0], self._set, how.get("name"), options)
+        if len(tensors) == 1 and (plain := _plain_op(opts)) and not tensors[0].is_sparse:
+            _allreduce_.run(_data(tensors[0]), self._set, None, (plain,))
             return Work((), tensors)
+        data, how = [*map(_data, tensors)], _reduction(op or opts) | self._how(opts)
         if not how["blocking"] and in_gradient_hook() and data[0].is_floating_point():
             self._ddp.before_bucket(data[0])
         held = data[0].is_cpu and called_by_ddp() and self._session.holds_buckets()
@@ -212,7 +220,10 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         how = self._how(opts)
         if blocking := how["blocking"]:  # A thread that drives the operation cannot time out.
             how["blocking"] = opts.timeout.total_seconds() <= 0
-        work = Work([start.barrier(**how), *self._unfinished], [])
+        handle = start.barrier(**how)
+        if how["blocking"] and not self._unfinished:
+            return self._work(handle, [])
+        work = Work([handle, *self._unfinished], [])
         if blocking:
             work.wait(opts.timeout)
         return work
@@ -260,6 +271,10 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         return self._work(handle, outputs, lambda _: _fill(outputs, targets, "reduce_scatter"))
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        if tensor.is_cpu and tensor.nbytes <= _MOST_COPIED_BYTES and (op := _plain_op(opts)):
+            shard = _reducescatter.run(_data(tensor).reshape(-1), self._set, None, (op,))
+            _fill([output], [shard], "reduce_scatter")
+            return Work((), [output])
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def all_to_all_single(

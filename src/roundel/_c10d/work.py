@@ -48,6 +48,8 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """After a timeout the operation goes on, and can be waited for again. Zero is no limit."""
+        if not self._parts:
+            return True
         limit = timeout.total_seconds() if timeout else 0
         if limit > 0 and not any(self.is_completed() for _ in attempts(limit, 0.01)):
             raise RoundelError(
