@@ -13,13 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import roundel
-from tests.support.c10d import default_group
+from tests.support.c10d import build, default_group
 from tests.support.ranks import Pool
-
-
-def build():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(7, 13), nn.Tanh(), nn.Linear(13, 5))
 
 
 def samples():

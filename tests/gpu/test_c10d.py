@@ -9,8 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import roundel
-from tests.c10d.test_clients import build
-from tests.support.c10d import default_group, value
+from tests.support.c10d import build, default_group, value
 
 pytestmark = pytest.mark.gpu
 

@@ -5,9 +5,8 @@ from torch import nn
 import roundel
 from roundel.nn import DataParallel, SyncBatchNorm, place, placement_report
 from roundel.nn._data_parallel.replicas import Broadcast
-from tests.nn.test_data_parallel import Call, Net, check_training, two_branches
-from tests.nn.test_placement import Residual, chain
 from tests.support.batch_norm import check_split, close
+from tests.support.modules import Call, Net, Residual, chain, check_training, two_branches
 
 pytestmark = pytest.mark.gpu
 convert = SyncBatchNorm.convert_sync_batchnorm

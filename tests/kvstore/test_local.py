@@ -234,7 +234,7 @@ MISTAKES = [
     (lambda s: s.push("a", []), ValueError, "not an empty list"),
     (lambda s: s.push("a", [A, None]), ValueError, "not None"),
     (lambda s: s.push("a", 1.0), TypeError, "not float"),
-    (lambda s: s.push("a", A * 1j), TypeError, "would be cut"),
+    (lambda s: s.push("a", A * 1j), TypeError, "would be truncated"),
     (lambda s: s.push("a", A, priority=[1, 2]), ValueError, "priority is an integer"),
     (lambda s: s.pull("a"), ValueError, "needs `out`"),
     (lambda s: s.pull("a", torch.empty(6)), ValueError, "has the shape"),

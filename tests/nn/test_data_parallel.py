@@ -11,46 +11,10 @@ from torch.utils.checkpoint import checkpoint
 import roundel
 from roundel.nn import DataParallel, SyncBatchNorm, data_parallel
 from tests.support.batch_norm import check_split, close, randomized
-from tests.support.fake_gpus import GPUS, on_host
+from tests.support.fake_gpus import GPUS
+from tests.support.modules import Call, Net, check_training, two_branches
 
 convert = SyncBatchNorm.convert_sync_batchnorm
-
-
-class Call(nn.Module):
-    def __init__(self, function, **modules):
-        super().__init__()
-        self.function = function
-        for name, module in modules.items():
-            self.add_module(name, module)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.tied, self.unused = (nn.Linear(3, 3) for _ in range(3))
-        self.tied.weight = self.first.weight
-        self.first.bias.requires_grad_(False)
-        self.register_buffer("scale", torch.tensor(2.0))
-        randomized(self)
-
-    def forward(self, x, *, negate=False):
-        assert next(self.parameters()).device == x.device
-        y = self.tied(self.first(x.mul_(self.scale)).tanh())
-        return -y if negate else y
-
-
-def check_training(model, reference, x, **kwargs):
-    actual, expected = model(x.clone(), **kwargs), reference(x.clone(), **kwargs)
-    close(on_host(actual), expected, 1e-5)
-    actual.sin().sum().backward()
-    expected.sin().sum().backward()
-    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-        assert (ours.grad is None) == (theirs.grad is None)
-        if ours.grad is not None:
-            close(on_host(ours.grad), theirs.grad, 1e-4)
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 4])
@@ -186,15 +150,6 @@ def test_a_replicas_error_keeps_its_type_and_releases_those_that_wait():
         DataParallel(Call(forward, norm=SyncBatchNorm(3)), ["cpu", "cpu"])(torch.ones(5, 3))
     assert caught.value.__notes__ == ["Raised in replica 1 on cpu."]
     assert threading.active_count() == before
-
-
-def two_branches():
-    def forward(self, x):
-        x = self.linear(x)
-        return self.left(x) + self.right(x.cos()).tanh() + 0 * self.last(x).detach()
-
-    norms = {name: nn.BatchNorm1d(3) for name in ("left", "right", "last")}
-    return randomized(Call(forward, linear=nn.Linear(3, 3), **norms)).double()
 
 
 @pytest.mark.parametrize("nested", [False, True])

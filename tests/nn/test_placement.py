@@ -9,28 +9,8 @@ from torch import nn
 
 from roundel.nn import DataParallel, place, placement_report
 from roundel.nn._placement.report import Copy, ModulePlacement
-from tests.nn.test_data_parallel import Call, check_training
-from tests.support.batch_norm import randomized
 from tests.support.fake_gpus import GPUS
-
-
-def chain(length=3):
-    return randomized(nn.Sequential(*(nn.Linear(3, 3) for _ in range(length))))
-
-
-class Residual(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gain = nn.Parameter(torch.ones(3))
-        self.stem = nn.Sequential(chain(2), nn.Tanh(), chain(1))
-        self.blocks = nn.ModuleList([chain(2), nn.Linear(3, 3)])
-        randomized(self)
-
-    def forward(self, x):
-        x = self.stem(input=x) * self.gain
-        for block in self.blocks:
-            x = x + block(x).tanh()
-        return x
+from tests.support.modules import Call, Residual, chain, check_training
 
 
 def test_any_placement_computes_what_one_device_does(topology):

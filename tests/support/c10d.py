@@ -4,6 +4,7 @@ import os
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import roundel
 
@@ -26,3 +27,8 @@ def default_group(backend, _count=itertools.count()):  # noqa: B008
     finally:
         dist.destroy_process_group()
         del os.environ["GLOO_SOCKET_IFNAME"]
+
+
+def build():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(7, 13), nn.Tanh(), nn.Linear(13, 5))

@@ -96,7 +96,7 @@ class ModelStateHandler(StateDictHandler):
             raise ValueError(
                 f"An elastic state cannot hold {layers[0]._label}: no survivor would have a lost "
                 "rank's shard. Leave the model and its optimizer out of the state, and begin the "
-                "elastic function with roundel.checkpoint.load(), which cuts the shards anew."
+                "elastic function with roundel.checkpoint.load(), which reshards."
             )
         super().__init__(model)
 

@@ -107,7 +107,7 @@ def contribution(what: str, entry: Entry, array: Any) -> Tensor:
     if not torch.can_cast(tensor.dtype, entry.value.dtype):
         raise TypeError(
             f"{what}: key {entry.key!r} holds {entry.value.dtype}, so a push of {tensor.dtype} "
-            "would be cut. Give init() a value of the dtype that you push."
+            "would be truncated. Give init() a value of the dtype that you push."
         )
     return tensor
 

@@ -44,7 +44,7 @@ def test_from_linear_warns_that_it_cuts_a_tie(alone, caplog, tie):
     assert not caplog.messages
     ShardedClassifier.from_linear(tied)
     (message,) = caplog.messages
-    assert "cuts a tie: the weight" in message and "Embedding" in message
+    assert "unties a shared weight: the weight" in message and "Embedding" in message
 
 
 def test_a_layer_that_was_made_in_inference_mode_trains(alone):

@@ -80,8 +80,8 @@ class ShardedLayer(nn.Module):
         for name, parameter in layer.named_parameters():
             if (other := _tied_module(linear, name)) is not None and layer._layout.rank == 0:
                 log.warning(
-                    "from_linear cuts a tie: the %s of the nn.Linear is shared with %s, and %s "
-                    "trains a copy of its own. To keep the tie, do not shard this layer.",
+                    "from_linear unties a shared weight: the %s of the nn.Linear is shared with "
+                    "%s, and %s trains a copy of its own. To keep the tie, do not shard it.",
                     name,
                     type(other).__name__,
                     layer._label,

@@ -154,16 +154,16 @@ def _gradients(
     of_weight = new(weight.shape, dtype=dtype) if wanted[1] else None
     of_bias = new(len(weight), dtype=logits.wide) if wanted[2] else None
     for span, block in logits.blocks(kernels.block_classes(features), targets):
-        slopes = kernels.differentiate(block, terms)
+        dlogits = kernels.differentiate(block, terms)
         if of_features is not None:
-            of_features += softmax.product(slopes, block.weight, torch.empty_like(of_features))
+            of_features += softmax.product(dlogits, block.weight, torch.empty_like(of_features))
         if of_weight is not None:
-            softmax.product(slopes.T, features, of_weight[span])
+            softmax.product(dlogits.T, features, of_weight[span])
             if logits.norms is not None:
                 kernels.project(of_weight[span], weight[span], logits.norms[span])
         if of_bias is not None:
-            of_bias[span] = slopes.sum(0, dtype=logits.wide)
-        del slopes  # Otherwise two blocks would be in memory at once.
+            of_bias[span] = dlogits.sum(0, dtype=logits.wide)
+        del dlogits  # Otherwise two blocks would be in memory at once.
     return of_features, of_weight, of_bias
 
 
