@@ -19,7 +19,9 @@ from tests.support.ranks import Raised
 def idle_helpers():
     fork = multiprocessing.get_context("fork")
     processes = concurrent.futures.ProcessPoolExecutor(1, fork), fork.Pool(1)
-    batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+    batches = iter(
+        torch.utils.data.DataLoader(range(99), num_workers=1, multiprocessing_context=fork)
+    )
     next(batches)
     threads = concurrent.futures.ThreadPoolExecutor(2), multiprocessing.pool.ThreadPool(2)
     assert processes[0].submit(abs, -1).result() == processes[1].apply(abs, [-1]) == 1
