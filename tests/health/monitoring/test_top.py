@@ -57,6 +57,7 @@ def test_it_shows_steps_waits_and_a_stack(ranks, tmp_path, capsys):
     found = [(row["host"], row["steps"], row["waits_for"]) for row in rows]
     assert found == [("a", 7, "rank 2"), ("a", 7, "rank 2"), ("b", 7, None)]
     assert all(0 < row["steps_per_second"] < 1 / 0.006 for row in rows)
+    assert "waits for rank 2 in allreduce" in text and "runs test_top.py:" in text
     assert "[red]loss" in text and "\x1b" not in text and "in load_slowly" in text
 
 

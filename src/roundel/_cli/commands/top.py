@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import time
 from typing import Any
@@ -12,7 +13,8 @@ from roundel._health.monitoring import top_socket
 from roundel._tables import print_table, printable
 
 _REFRESH_SECONDS = 2.0
-_COLUMNS = ["rank", "host", "steps", "steps/s", "last step", "own ms", "waits in", "for", "line"]
+_COLUMNS = ["rank", "host", "steps", "steps/s", "own ms", "now"]
+_FIGURES = [("steps", "{}"), ("steps_per_second", "{:.2f}"), ("own_ms", "{:.1f}")]
 
 Jobs = dict[str, list[dict[str, Any]] | None]  # The ranks of each, or None if none answered.
 
@@ -67,8 +69,7 @@ def _show(jobs: Jobs) -> None:
         if not ranks:
             print(f"Job {name}: none of its ranks on this host answers.")
             continue
-        words = {"host", "waits in", "for", "line"}
-        print_table(f"Job {name}", _COLUMNS, map(_row, ranks), words=words)
+        print_table(f"Job {name}", _COLUMNS, map(_row, ranks), words=["host", "now"])
         for status in ranks:
             if stack := status.get("stack"):
                 print(f"Rank {status['rank']} is here:")
@@ -76,17 +77,17 @@ def _show(jobs: Jobs) -> None:
 
 
 def _row(status: dict[str, Any]) -> list[object]:
-    def show(key: str, form: str = "{}") -> str:
-        return "" if status.get(key) is None else form.format(status[key])
-
-    return [
-        status["rank"],
-        status["host"],
-        show("steps"),
-        show("steps_per_second", "{:.2f}"),
-        show("seconds_since_step", "{:.0f} s ago"),
-        show("own_ms", "{:.1f}"),
-        show("waits_in"),
-        show("waits_for"),
-        show("line") if status["answered"] else "no answer: it is frozen, gone, or holds the GIL",
+    figures = [
+        "" if status.get(key) is None else form.format(status[key]) for key, form in _FIGURES
     ]
+    return [status["rank"], status["host"], *figures, _doing(status)]
+
+
+def _doing(status: dict[str, Any]) -> str:
+    if not status["answered"]:
+        return "does not answer"
+    place = os.path.basename(status["line"].partition(": ")[0])  # The file and the line's number.
+    if not status["waits_in"]:
+        return f"runs {place}"
+    late = f" for {status['waits_for']}" if status["waits_for"] else ""
+    return f"waits{late} in {status['waits_in']} at {place}"

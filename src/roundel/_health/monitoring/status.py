@@ -75,11 +75,13 @@ class Statuses:
         ]
         thread, wait = waits[0] if waits else (threading.main_thread().ident or 0, None)
         timer = max([*self._timers.values(), StepTimer()], key=lambda timer: timer.steps)
-        ends, window = list(timer.ended_at), timer.latest
+        ends, window, now = list(timer.ended_at), timer.latest, time.monotonic()
+        # The rate falls once the present step has taken longer than the oldest one did.
+        rate = (len(ends) - 1) / max(ends[-1] - ends[0], now - ends[1]) if ends[1:] else None
         return {
             "steps": timer.steps,
-            "steps_per_second": (len(ends) - 1) / (ends[-1] - ends[0]) if ends[1:] else None,
-            "seconds_since_step": time.monotonic() - ends[-1] if ends else None,
+            "steps_per_second": rate,
+            "seconds_since_step": now - ends[-1] if ends else None,
             "own_ms": window and window.usual.own * 1e3,
             "line": stacks.users_line(thread),
             "stack": stacks.stacks() if with_stack else None,
