@@ -27,7 +27,7 @@ _Op: Any = dist.ReduceOp
 _OPS = {_Op.SUM: "sum", _Op.AVG: "average", _Op.MIN: "min", _Op.MAX: "max", _Op.PRODUCT: "product"}
 _BITWISE = {_Op.BAND: "min", _Op.BOR: "max", _Op.BXOR: "sum"}
 _MOST_UNFINISHED = 16
-_MOST_COPIED_BYTES = 1 << 16  # Up to here, copying a result costs less than checking its target.
+_MOST_COPIED_BYTES = 1 << 18  # Up to here, copying a result costs less than checking its target.
 _allreduce_ = Verb(start.allreduce, ("op",), in_place=True)
 _reducescatter = Verb(start.reducescatter, ("op",))
 
@@ -271,7 +271,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         return self._work(handle, outputs, lambda _: _fill(outputs, targets, "reduce_scatter"))
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        if tensor.is_cpu and tensor.nbytes <= _MOST_COPIED_BYTES and (op := _plain_op(opts)):
+        if tensor.is_cpu and output.nbytes <= _MOST_COPIED_BYTES and (op := _plain_op(opts)):
             shard = _reducescatter.run(_data(tensor).reshape(-1), self._set, None, (op,))
             _fill([output], [shard], "reduce_scatter")
             return Work((), [output])
