@@ -16,11 +16,12 @@ from roundel._health.monitoring.slow_rank import Step, Window, summarise
 PERIOD, TIMED = 40, 16  # The last 16 of every 40 steps are a window.
 # Tiny steps would pay too much, so after the first steps windows begin this many seconds apart.
 _LEAST_GAP, _FIRST_STEPS = 0.16, 200
+_CROWDING = 0.2  # A thread that takes turns on its core may compute this much more slowly.
 _MOST_MARKS = 2**14  # Of one window. A script may never call step().
 
 
-_Times = tuple[float, float, float]
-"""Seconds since some origin: all of them, those in other collectives, and those without a core."""
+_Times = tuple[float, float, float, float]
+"""Seconds since some origin: in all, in other collectives, waiting for a core, and on a core."""
 
 
 class Phase:
@@ -37,7 +38,7 @@ class _HostClock:
     def __init__(self, waited: dict[int, float]) -> None:
         waited.setdefault(thread := threading.get_ident(), 0.0)
         queued: Callable[[], bytes] = functools.partial(bytes, b"0 0")
-        try:  # The second number in this file is the nanoseconds spent waiting for a core.
+        try:  # It begins with the nanoseconds spent on a core, and those spent waiting for one.
             self._file = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
             queued = functools.partial(os.pread, self._file, 96, 0)
         except OSError:
@@ -51,7 +52,8 @@ class _HostClock:
             os.close(self._file)
 
     def times(self, readings: Sequence[Any]) -> list[_Times] | None:
-        return [(now, waited, int(queued.split()[1]) / 1e9) for queued, now, waited in readings]
+        split = ((now, waited, line.split()) for line, now, waited in readings)
+        return [(now, waited, int(ns[1]) / 1e9, int(ns[0]) / 1e9) for now, waited, ns in split]
 
 
 class _GpuClock:
@@ -71,12 +73,13 @@ class _GpuClock:
         """None while the GPU has not passed them all."""
         if torch.cuda.is_current_stream_capturing() or not all(e.query() for e in events[::-1]):
             return None
-        return [(events[0].elapsed_time(event) / 1e3, 0.0, 0.0) for event in events]
+        return [(events[0].elapsed_time(event) / 1e3, 0.0, 0.0, 0.0) for event in events]
 
 
 def _steps(phases: Sequence[int], times: Sequence[_Times]) -> list[Step]:
     """Add up the spans between marks. The first and the last mark each begin a step."""
     steps, own, doubt, began = [], [0.0] * 3, 0.0, times[0][0]
+    all_queued = all_ran = 0.0
     for phase, following, first, last in zip(phases, phases[1:], times, times[1:], strict=False):
         if phase != Phase.WAITING:
             waited, queued = last[1] - first[1], last[2] - first[2]
@@ -84,10 +87,13 @@ def _steps(phases: Sequence[int], times: Sequence[_Times]) -> list[Step]:
             index = Phase.BEFORE if phase == Phase.NEXT_STEP else phase
             own[index] += last[0] - first[0] - waited - queued + unsure
             doubt += unsure
+            all_queued += queued
+            all_ran += last[3] - first[3]
         if following == Phase.NEXT_STEP:
             steps.append(Step(own[0], own[1], own[2], last[0] - began, doubt))
             own, doubt, began = [0.0] * 3, 0.0, last[0]
-    return steps
+    crowding = _CROWDING * min(all_queued, all_ran) / len(steps)
+    return [Step(*step[:4], step.doubt + crowding) for step in steps]
 
 
 class StepTimer:
