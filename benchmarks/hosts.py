@@ -121,7 +121,7 @@ def time_steps(step, turns, strategies):
     def contender(strategy):
         model = Waiting(step)
         optimizer = NoUpdate(model.parameters())
-        if strategy and strategy.hierarchical:
+        if strategy and strategy.roundel:
             kind = (
                 roundel.Compression.fp16 if strategy.wire_bytes == 2 else roundel.Compression.none
             )

@@ -25,7 +25,7 @@ def main():
         curve = [predict(Cluster(parameters, step, n, RANKS_PER_HOST, 1), strategy) for n in hosts]
         ranks = [n * RANKS_PER_HOST for n in hosts]
         axes.plot(ranks, [100 * p.efficiency for p in curve], "--", color=colour)
-        who = "Roundel" if strategy.hierarchical else "DDP over Gloo"
+        who = "Roundel" if strategy.roundel else "DDP over Gloo"
         layouts = [layout for layout in record if layout.startswith("2x")]
         axes.plot(
             [2 * int(layout[2:]) for layout in layouts],

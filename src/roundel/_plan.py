@@ -5,9 +5,13 @@ A step ends with its last bucket. docs/scaling.md compares this with measurement
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _GOODPUT = 1448 / 1514  # What TCP leaves of an Ethernet frame.
+_GPU_HOP_SECONDS = 1e-6  # Between two GPUs of a host, or for one more message in a batch.
+NVLINK_GBITS = 2400.0  # Out of each A100.
 
 
 @dataclass(frozen=True)
@@ -22,19 +26,86 @@ class Cluster:
     backward_share: float = 2 / 3
 
 
+class Cost(NamedTuple):
+    """Of one allreduce, with payloads counted in bytes for each parameter."""
+
+    crossing: float  # Leaves the busiest host.
+    inside: float  # Leaves each rank for others on its host.
+    wait: float  # Seconds that do not depend on the size.
+    pipelined: bool = True  # Whether the two payloads travel at the same time.
+
+
+Algorithm = Callable[[Cluster, int], Cost]
+"""Its second argument is the bytes of a parameter on the network."""
+
+
+def _ring_share(members: int) -> float:
+    """How many payloads each member of an allreduce must send."""
+    return 2 * (members - 1) / members
+
+
+def _levels(hosts: int) -> int:
+    return (hosts - 1).bit_length()
+
+
+def _gloo_ring(cluster: Cluster, width: int) -> Cost:
+    ranks = cluster.hosts * cluster.ranks_per_host
+    sent = width * _ring_share(ranks)
+    wait = 2 * (ranks - 1) * cluster.latency_seconds
+    return Cost(sent * (cluster.hosts > 1), sent * (cluster.ranks_per_host > 1), wait)
+
+
+def _cpu_hierarchy(cluster: Cluster, width: int) -> Cost:
+    """Shared memory in each host, and between hosts an all-to-all of shards and an allgather."""
+    wait = 2 * (cluster.hosts - 1) * cluster.latency_seconds
+    return Cost(width * _ring_share(cluster.hosts), 4 * _ring_share(cluster.ranks_per_host), wait)
+
+
+def _nccl_ring(cluster: Cluster, width: int) -> Cost:
+    """It enters and leaves each host once, so most of its hops are inside one."""
+    hops = 2 * (cluster.hosts * cluster.ranks_per_host - 1)
+    far = 2 * (cluster.hosts - 1)
+    wait = far * cluster.latency_seconds + (hops - far) * _GPU_HOP_SECONDS
+    return _gloo_ring(cluster, width)._replace(wait=wait)
+
+
+def _nccl_tree(cluster: Cluster, width: int) -> Cost:
+    """A chain in each host, and two binary trees of hosts that carry half of the data each."""
+    near = cluster.ranks_per_host - 1
+    wait = 2 * (_levels(cluster.hosts) * cluster.latency_seconds + near * _GPU_HOP_SECONDS)
+    return Cost(width * min(cluster.hosts - 1, 2), width * min(near, 2), wait)
+
+
+def _gpu_hierarchy(cluster: Cluster, width: int) -> Cost:
+    """In turn: a float32 reduce-scatter in each host, a swap of shards, and an allgather."""
+    near, far = cluster.ranks_per_host - 1, cluster.hosts - 1
+    inside = (4 + width) / 2 * _ring_share(cluster.ranks_per_host)
+    wait = 2 * (min(far, 1) * cluster.latency_seconds + (near + far) * _GPU_HOP_SECONDS)
+    return Cost(width * _ring_share(cluster.hosts), inside, wait, pipelined=False)
+
+
 @dataclass(frozen=True)
 class Strategy:
     name: str
-    hierarchical: bool
+    algorithms: tuple[Algorithm, ...]  # The quickest is taken, as NCCL does.
     wire_bytes: int  # For each parameter.
     bucket_bytes: int
+    roundel: bool = True  # Its hosts agree on each bucket first. Otherwise it stands for DDP.
 
 
+_NCCL, _MIB = (_nccl_ring, _nccl_tree), 2**20
 STRATEGIES = (
-    Strategy("flat ring, float32", False, 4, 25 * 2**20),
-    Strategy("flat ring, float16", False, 2, 25 * 2**20),
-    Strategy("hierarchical, float32", True, 4, 4 * 2**20),
-    Strategy("hierarchical, float16", True, 2, 4 * 2**20),
+    Strategy("flat ring, float32", (_gloo_ring,), 4, 25 * _MIB, roundel=False),
+    Strategy("flat ring, float16", (_gloo_ring,), 2, 25 * _MIB, roundel=False),
+    Strategy("hierarchical, float32", (_cpu_hierarchy,), 4, 4 * _MIB),
+    Strategy("hierarchical, float16", (_cpu_hierarchy,), 2, 4 * _MIB),
+)
+GPU_STRATEGIES = (  # Roundel's are named by ROUNDEL_GPU_ALGORITHM.
+    Strategy("DDP over NCCL, float32", _NCCL, 4, 25 * _MIB, roundel=False),
+    Strategy("auto or nccl, float32", _NCCL, 4, 64 * _MIB),
+    Strategy("ordered, float32", (_gpu_hierarchy,), 4, 64 * _MIB),
+    Strategy("auto, float16", (_gpu_hierarchy,), 2, 64 * _MIB),
+    Strategy("nccl, float16", _NCCL, 2, 64 * _MIB),
 )
 
 
@@ -47,23 +118,17 @@ class Prediction:
     efficiency: float
 
 
-def _ring_share(members: int) -> float:
-    """How many payloads each member of an allreduce must send."""
-    return 2 * (members - 1) / members
-
-
 def predict(cluster: Cluster, strategy: Strategy) -> Prediction:
-    whole, wire = cluster.parameters * 4, cluster.parameters * strategy.wire_bytes
-    ranks = cluster.hosts * cluster.ranks_per_host
-    members = cluster.hosts if strategy.hierarchical else ranks
-    crossing = wire * _ring_share(members) if cluster.hosts > 1 else 0.0
-    inside = whole * _ring_share(cluster.ranks_per_host)
-    if not strategy.hierarchical and cluster.ranks_per_host > 1:
-        inside = wire * _ring_share(ranks)
-    # The two levels are pipelined, so the slower one sets the pace.
-    transfer = max(crossing / (cluster.link_gbits * _GOODPUT), inside / cluster.local_gbits) * 8e-9
-    buckets = math.ceil(whole / strategy.bucket_bytes)
-    communication = transfer + buckets * 2 * (members - 1) * cluster.latency_seconds
+    buckets = math.ceil(cluster.parameters * 4 / strategy.bucket_bytes)
+    agreement = strategy.roundel * _levels(cluster.hosts) * cluster.latency_seconds
+
+    def seconds(cost: Cost) -> float:
+        parts = cost.crossing / (cluster.link_gbits * _GOODPUT), cost.inside / cluster.local_gbits
+        transfer = (max(parts) if cost.pipelined else sum(parts)) * cluster.parameters * 8e-9
+        return transfer + buckets * (agreement + cost.wait)
+
+    cost = min((each(cluster, strategy.wire_bytes) for each in strategy.algorithms), key=seconds)
+    crossing, communication = cost.crossing * cluster.parameters, seconds(cost)
 
     backward = cluster.step_seconds * cluster.backward_share
     first_ready = cluster.step_seconds - backward + backward / buckets

@@ -5,19 +5,39 @@ from pathlib import Path
 
 import pytest
 
+from roundel._bench import traffic
 from roundel._cli.main import main
 
 JOB = {"model-size": "25M", "step-time": "1s", "hosts": 2, "ranks-per-host": 4, "link": 1}
 
 
-def plan(capsys, **changes):
+def plan(capsys, *flags, **changes):
     options = JOB | {name.replace("_", "-"): value for name, value in changes.items()}
-    assert main(["plan", "--json", *(f"--{name}={value}" for name, value in options.items())]) == 0
+    assert (
+        main(["plan", "--json", *flags, *(f"--{name}={value}" for name, value in options.items())])
+        == 0
+    )
     return {row["strategy"]: row for row in json.loads(capsys.readouterr().out)}
 
 
 def test_bytes_that_leave_each_host(capsys):
     assert [row["bytes_per_host"] / 1e6 for row in plan(capsys).values()] == [175, 87.5, 100, 50]
+
+
+def test_gpu_bytes_are_those_that_the_real_route_sends(capsys):
+    elements = 2**20
+    rows = plan(capsys, "--gpus", model_size=elements, hosts=4, ranks_per_host=8)
+    counted = traffic.bytes_leaving(32, "compressed float32 allreduce", elements)
+    assert rows["auto, float16"]["bytes_per_host"] == pytest.approx(counted, rel=0.01)
+
+
+def test_nccl_takes_a_ring_for_bandwidth_and_a_tree_for_latency(capsys):
+    def payloads(**changes):
+        rows = plan(capsys, "--gpus", ranks_per_host=8, **changes)
+        return rows["auto or nccl, float32"]["bytes_per_host"] / 100e6
+
+    assert payloads(hosts=4, link=1) == pytest.approx(2 * 31 / 32)
+    assert payloads(hosts=128, link=400) == 2
 
 
 def test_a_slow_link_sets_the_step_and_one_rank_loses_nothing(capsys):

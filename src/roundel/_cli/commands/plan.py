@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from roundel._launch.arguments import number
-from roundel._plan import STRATEGIES, Cluster, predict
+from roundel._plan import GPU_STRATEGIES, NVLINK_GBITS, STRATEGIES, Cluster, predict
 from roundel._tables import print_table
 
 
@@ -47,13 +47,19 @@ def register(commands: Any) -> None:
     ]:
         needed.add_argument(flag, type=kind, required=True, help=text)
     for flag, kind, default, text in [
-        ("--local-link", _RATE, Cluster.local_gbits, "between the ranks of a host, in Gbit/s"),
         ("--latency", _TIME, Cluster.latency_seconds, "of one message, in seconds"),
         ("--backward-share", _SHARE, Cluster.backward_share, "the backward pass's part of a step"),
     ]:
         parser.add_argument(
             flag, type=kind, default=default, help=f"{text} (default {default:.2g})"
         )
+    parser.add_argument(
+        "--local-link",
+        type=_RATE,
+        help=f"between the ranks of a host, in Gbit/s (default {Cluster.local_gbits:g}, or "
+        f"{NVLINK_GBITS:g} with --gpus)",
+    )
+    parser.add_argument("--gpus", action="store_true", help="each rank has a GPU, and uses NCCL")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.set_defaults(run=run)
 
@@ -65,11 +71,13 @@ def run(a: argparse.Namespace) -> int:
         a.hosts,
         a.ranks_per_host,
         a.link,
-        a.local_link,
+        a.local_link or (NVLINK_GBITS if a.gpus else Cluster.local_gbits),
         a.latency,
         a.backward_share,
     )
-    predictions = [predict(cluster, strategy) for strategy in STRATEGIES]
+    predictions = [
+        predict(cluster, strategy) for strategy in (GPU_STRATEGIES if a.gpus else STRATEGIES)
+    ]
     if a.json:
         print(json.dumps([dataclasses.asdict(p) for p in predictions], indent=2))
         return 0
