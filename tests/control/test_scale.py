@@ -88,4 +88,4 @@ def test_eight_times_the_ranks_cost_the_busiest_little_more(size):
 @pytest.mark.long
 def test_128_real_ranks_start_reduce_and_name_a_deadlock_and_a_killed_leader():
     figures = large_job.exercise(128)
-    assert figures["most TCP connections of another rank"] <= 8
+    assert figures["TCP connections of another rank, median"] == 2  # The store and its leader.

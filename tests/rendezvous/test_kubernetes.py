@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import roundel
-from tests.rendezvous.test_variables import become, by_hand, lives
+from tests.support.rendezvous import become, by_hand, lives
 
 TOGETHER = [
     (0, 2, 7, "10.77.0.1", ["10.77.0.1"]),

@@ -1,8 +1,5 @@
 """Real torchrun, and the mpirun of Open MPI and of MPICH, on one host and on two."""
 
-import os
-import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,11 +7,10 @@ import pytest
 
 from tests.support.hosts import require
 from tests.support.launcher import ROOT
+from tests.support.rendezvous import PROGRAM, finish, oks, start
 
-PROGRAM = ("-m", "tests.support.programs")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 FOLDERS = {"openmpi": Path(sys.executable).parent, "mpich": ROOT / ".venv-mpich/bin"}
-AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 
 @pytest.fixture(params=FOLDERS)
@@ -22,26 +18,6 @@ def mpi(request):
     folder = FOLDERS[request.param]
     require(None if (folder / "mpirun").exists() else f"{folder}/mpirun is missing: `make test`")
     return folder
-
-
-def start(command, **env):
-    env = os.environ | AS_ROOT | {"OMP_NUM_THREADS": "1"} | env
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL}
-    return subprocess.Popen(command, cwd=ROOT, env=env, text=True, **pipes)
-
-
-def finish(*processes):
-    try:
-        return "".join(process.communicate(timeout=240)[0] for process in processes)
-    finally:
-        for process in processes:
-            process.terminate()
-
-
-def oks(*processes):
-    output = finish(*processes)
-    assert [process.returncode for process in processes] == [0] * len(processes), output
-    return sorted(re.findall(r"\bok (.*)", output))
 
 
 def test_torchrun_restarts_a_job_that_has_its_own_process_group(cluster):

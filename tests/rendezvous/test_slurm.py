@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from tests.rendezvous.test_other_launchers import PROGRAM, oks, start
 from tests.support.hosts import Cluster, require
 from tests.support.launcher import wait_until
+from tests.support.rendezvous import PROGRAM, oks, start
 
 pytestmark = pytest.mark.long
 

@@ -17,6 +17,7 @@ from roundel._settings import Settings
 from tests.support import programs
 from tests.support.launcher import ROOT
 from tests.support.ranks import Raised
+from tests.support.rendezvous import become, by_hand, lives
 
 TORCH = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "MASTER_PORT": "29500"}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3"}
@@ -89,27 +90,12 @@ def test_variables_that_make_no_job_are_an_error(env, message):
         innermost(env)
 
 
-def become(everyone, rank):
-    for name in [name for name in os.environ if name.startswith("ROUNDEL_")]:
-        del os.environ[name]
-    os.environ.update(everyone[rank])
-
-
 def under_srun(size, nodes, **more):
     job = str(uuid.uuid4().int % 10**12)
     common = STEP | {"SLURM_JOB_ID": job, "SLURM_STEP_NODELIST": nodes} | more
     return [
         common | {"SLURM_STEP_NUM_TASKS": str(size), "SLURM_PROCID": str(r)} for r in range(size)
     ]
-
-
-def by_hand(size, host):
-    common = {"WORLD_SIZE": str(size), "MASTER_ADDR": host, "MASTER_PORT": "29500"}
-    return [common | {"RANK": str(rank)} for rank in range(size)]
-
-
-def lives():
-    return (*programs.three_lives(), programs.listening())
 
 
 def test_srun_on_one_host_listens_on_loopback_only(fresh_ranks):

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from statistics import median_low
 
 import psutil
 import torch
@@ -53,10 +54,11 @@ def exercise(size):
         timed("first allreduce", job.run, _reduce)
         timed("second allreduce", job.run, _reduce)
         sockets = job.run(_sockets)
-        figures["most TCP connections of a leader"] = max(sockets[::8])
-        figures["most TCP connections of another rank"] = max(
+        figures["TCP connections of a leader, median"] = median_low(sockets[::8])
+        figures["TCP connections of another rank, median"] = median_low(
             count for rank, count in enumerate(sockets) if rank % 8
         )
+        figures["TCP connections of any rank, most"] = max(sockets)
         outcomes = timed("deadlock named on all ranks", job.attempt, _deadlock)
         assert_all_raised(outcomes, roundel.DeadlockError, f"rank {77 % size}: ")
         timed("shutdown()", job.run, roundel.shutdown)

@@ -33,7 +33,7 @@ class Connections:
         listener: socket.socket | None,
         channels: list[Channel],
         interval: float,
-        patience: float,
+        dump_after: float,
     ) -> None:
         self.heard: dict[int, float] = {}  # When each linked rank last wrote, or was first called.
         self._router, self._infos, self._listener = router, rank_table.infos, listener
@@ -50,7 +50,9 @@ class Connections:
         self._heartbeat = None
         if listener:
             listener.setblocking(False)
-            self._heartbeat = heartbeat.start(listener, self._pipe[1].fileno(), interval, patience)
+            self._heartbeat = heartbeat.start(
+                listener, self._pipe[1].fileno(), interval, dump_after
+            )
             if not self._heartbeat:
                 self._selector.register(listener, EVENT_READ)
         for channel in channels:

@@ -14,12 +14,12 @@ _BUSY_AFTER = 1.0
 
 
 def start(
-    listener: socket.socket, accepted: int, interval: float, patience: float
+    listener: socket.socket, accepted: int, interval: float, dump_after: float
 ) -> "native.core.Heartbeat | None":
     """Beat from a native thread, so that a call which holds the GIL is not taken for death.
 
     The thread accepts the connections of `listener`, and writes them to the pipe `accepted`. After
-    a second without a call of its `tick`, the beats say that this rank is busy. After `patience`
+    a second without a call of its `tick`, the beats say that this rank is busy. After `dump_after`
     seconds it also sends Python's stacks.
     """
     if native.missing:
@@ -30,7 +30,7 @@ def start(
         accepted,
         max(int(interval * 1000), 1),
         math.ceil(_BUSY_AFTER / interval),
-        max(int(patience / interval), 2),
+        max(int(dump_after / interval), 2),
         number,
         _stack_file(os.getpid(), number),
     )

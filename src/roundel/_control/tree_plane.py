@@ -41,14 +41,14 @@ class TreePlane:
         self._rank, self._rank_table = rank, rank_table
         self._timeout, self._start_timeout = settings.peer_timeout, settings.start_timeout
         self._interval = min(self._timeout / 8, 0.5)
-        self._doubt = min(self._timeout * 3 / 8, 4.0)  # The silence that makes a leader away.
+        self._doubt = self._timeout * 3 / 8  # The silence that makes a leader away.
         self._lock = threading.Lock()
         self._closed = False
         self._tree = Tree(rank_table)
         self._router = Router(rank, self._tree)
-        patience = settings.stall_check_time_seconds / 2
+        dump_after = settings.stall_check_time_seconds / 2
         self._connections = Connections(
-            self._router, rank_table, listener, channels, self._interval, patience
+            self._router, rank_table, listener, channels, self._interval, dump_after
         )
 
     def send(self, rank: int, message: Message) -> None:

@@ -118,11 +118,11 @@ class Stalls:
         """Complain at each stall check time, and every second after the stall shutdown time."""
         now = self._control.now
         overdue = 0 < self._settings.stall_shutdown_time_seconds <= now - since
-        patience = max(self._settings.stall_check_time_seconds, 2 * _REPORT_AFTER)
+        interval = max(self._settings.stall_check_time_seconds, 2 * _REPORT_AFTER)
         if overdue:
             due = now - self._complained_at >= 1
         else:
-            due = now - max(since, self._complained_at) >= patience
+            due = now - max(since, self._complained_at) >= interval
         if due:
             self._complained_at = now
             key, label = next(iter(activity.pending.items()))

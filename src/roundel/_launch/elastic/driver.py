@@ -81,7 +81,7 @@ class _Driver:
         self._frozen = FrozenWorkers(pool)
         self._numbers = itertools.count()
         self._errors: Counter[str] = Counter()
-        self._setbacks: Counter[str] = Counter()
+        self._failures_of_host: Counter[str] = Counter()
         self._resting: dict[str, float] = {}  # Until when a host gets no new workers.
         self._failures: list[Exited | HostLost] = []  # Since the latest generation began.
         self._finished: list[str] = []  # Members that have run their script to the end.
@@ -181,8 +181,10 @@ class _Driver:
         """With a cooldown range, the rest doubles with each setback."""
         if self._wishes.cooldown_range:
             low, high = self._wishes.cooldown_range
-            seconds = min(low * (2 ** min(self._setbacks[host], 30) + random.random()), high)
-        self._setbacks[host] += 1
+            seconds = min(
+                low * (2 ** min(self._failures_of_host[host], 30) + random.random()), high
+            )
+        self._failures_of_host[host] += 1
         self._resting[host] = time.monotonic() + seconds
 
     def _regroup(self) -> None:

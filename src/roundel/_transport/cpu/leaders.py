@@ -37,12 +37,13 @@ class Leaders:
         distances = [2**step for step in range((self._count - 1).bit_length())]
         self._steps = [(leaders[index - d], leaders[(index + d) % self._count]) for d in distances]
 
-    def agree(self, claim: bytes, united: bool) -> bool:
-        """Whether all are `united` and make the same `claim`, whose length is fixed."""
+    def agree(self, claim: bytes, host_agrees: bool) -> bool:
+        """Whether every `host_agrees`, and all make the same `claim`, whose length is fixed."""
+        agreed = host_agrees
         for receiver, sender in self._steps:
-            own = bytes([united]) + claim
-            united &= self._swap(own, receiver, len(own), sender) == own
-        return united
+            own = bytes([agreed]) + claim
+            agreed &= self._swap(own, receiver, len(own), sender) == own
+        return agreed
 
     def allgather(self, message: bytes) -> list[bytes]:
         known = [message]  # This leader's, and those of the leaders after it.

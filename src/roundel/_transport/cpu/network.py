@@ -49,10 +49,10 @@ class Network:
         )
 
     def agree(self, key: int, digest: int) -> bool:
-        united = self._local.agree(key, digest)
+        agreed = self._local.agree(key, digest)
         if self._leaders:
-            united = self._leaders.agree(struct.pack("<QQ", key, digest), united)
-        return self._local.exchange(b"1" * united)[0] == b"1"
+            agreed = self._leaders.agree(struct.pack("<QQ", key, digest), host_agrees=agreed)
+        return self._local.exchange(b"1" * agreed)[0] == b"1"
 
     def exchange(self, message: bytes) -> list[bytes]:
         near, everything = self._local.exchange(message), b""
