@@ -63,7 +63,7 @@ Status allreduce(Segment& segment, const Reduction& reduction, const Spans& sour
 
   if (total * source.width <= smaller(segment.slot_bytes, kOneRoundBytes / (size > 1 ? size - 1 : 1))) {
     source.read(0, total, segment.outbox());
-    Status status = segment.meet(signature);
+    Status status = segment.barrier(signature);
     if (status == Status::Ok) reduce_inboxes(segment, reduction, source, 0, total, 0, target, 0);
     return status;
   }
@@ -83,7 +83,7 @@ Status allreduce(Segment& segment, const Reduction& reduction, const Spans& sour
       source.read(at, clip(total, at, piece), place + inset);
     }
     if (start >= total + chunk) return Status::Ok;
-    if (Status status = segment.meet(start ? nullptr : signature); status != Status::Ok) return status;
+    if (Status status = segment.barrier(start ? nullptr : signature); status != Status::Ok) return status;
     uint64_t at = start + rank * piece;
     reduce_inboxes(segment, reduction, source, at, clip(total, at, piece), own_section + inset, target, at,
                  &own_section);
@@ -101,7 +101,7 @@ Status reducescatter(Segment& segment, const Reduction& reduction, const Spans& 
       if (peer == rank) own = at;
       else source.read(at, clip(counts[peer], done, piece), segment.outbox() + peer * section);
     }
-    if (Status status = segment.meet(); status != Status::Ok) return status;
+    if (Status status = segment.barrier(); status != Status::Ok) return status;
     reduce_inboxes(segment, reduction, source, own, clip(counts[rank], done, piece), rank * section, target,
                    done);
   }
@@ -118,7 +118,7 @@ Status allgather(Segment& segment, const Spans* source, const uint64_t* counts, 
     uint64_t count = clip(counts[rank], done, piece);
     if (source) source->read(done, count, segment.outbox());
     else target.read(own + done, count, segment.outbox());
-    if (Status status = segment.meet(signature); status != Status::Ok) return status;
+    if (Status status = segment.barrier(signature); status != Status::Ok) return status;
     uint64_t at = start + done;
     for (int peer = 0; peer < segment.size; at += counts[peer++]) {
       if (source || peer != rank) target.write(at, clip(counts[peer], done, piece), segment.inbox(peer));
@@ -137,7 +137,7 @@ Status alltoall(Segment& segment, const char* source, const uint64_t* bytes, cha
       uint64_t count = clip(bytes[rank * size + peer], done, section);
       if (count) memcpy(segment.outbox() + peer * section, source + at, count);
     }
-    if (Status status = segment.meet(); status != Status::Ok) return status;
+    if (Status status = segment.barrier(); status != Status::Ok) return status;
     at = done;
     for (int peer = 0; peer < size; at += bytes[peer++ * size + rank]) {
       uint64_t count = clip(bytes[peer * size + rank], done, section);

@@ -161,7 +161,7 @@ PyObject* segment_agree(PyObject* self, PyObject* const* args, Py_ssize_t given)
   Arguments a(args, given, 2);
   Signature signature{a.number(), a.number()};
   if (!a.ok) return nullptr;
-  return run(segment, [&] { return segment.meet(&signature); });
+  return run(segment, [&] { return segment.barrier(&signature); });
 }
 
 // A whole collective, as `native.call` packs it. The running count of each tensor's elements
@@ -217,7 +217,7 @@ PyObject* segment_allreduce(PyObject* self, PyObject* const* args, Py_ssize_t gi
   Spans source = a.spans(size_of(reduction.in)), target = a.spans(size_of(reduction.out));
   bool alike = source.length == target.length;
   for (size_t i = 0; alike && i < source.length; ++i) alike = source.spans[i].end == target.spans[i].end;
-  if (!a.require(alike, "source and target are cut differently")) return nullptr;
+  if (!a.require(alike, "source and target are split differently")) return nullptr;
   return run(segment, [&] { return allreduce(segment, reduction, source, target, nullptr); });
 }
 
@@ -264,9 +264,9 @@ PyObject* segment_swap(PyObject* self, PyObject* message) {
   if (!a.require(length <= segment.slot_bytes - sizeof length, "the message is too long")) return nullptr;
   memcpy(segment.outbox(), &length, sizeof length);
   memcpy(segment.outbox() + sizeof length, data, length);
-  PyObject* met = run(segment, [&] { return segment.meet(); });
-  if (!met) return nullptr;
-  Py_DECREF(met);
+  PyObject* passed = run(segment, [&] { return segment.barrier(); });
+  if (!passed) return nullptr;
+  Py_DECREF(passed);
   PyObject* messages = PyList_New(segment.size);
   for (int peer = 0; messages && peer < segment.size; ++peer) {
     memcpy(&length, segment.inbox(peer), sizeof length);

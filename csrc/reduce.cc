@@ -94,7 +94,7 @@ void store(const Operands& o, size_t index, T value) {
   for (int k = 0; k < o.copy_count; ++k) memcpy(o.copies[k] + index * sizeof(T), &value, sizeof(T));
 }
 
-// value * factor, cut toward zero and held inside T's range.
+// value * factor, truncated and held inside T's range.
 template <class T, class Wide>
 Wide scaled(Wide value, double factor) {
   if (factor == 1) return value;

@@ -14,7 +14,7 @@ namespace {
 // A sleep and its wake-up cost tens of microseconds, so spin for a few times that.
 constexpr int64_t kSpinNs = 200'000;
 constexpr int kPausesBetweenYields = 128;
-constexpr timespec kNap = {0, 100'000'000};
+constexpr timespec kSleepLimit = {0, 100'000'000};
 
 int64_t now_ns() {
   timespec now;
@@ -42,19 +42,19 @@ Segment::Segment(char* memory, int rank, int size, size_t slot_bytes)
     : rank(rank),
       size(size),
       slot_bytes(slot_bytes),
-      bell_(reinterpret_cast<Bell*>(memory)),
-      posts_(reinterpret_cast<Post*>(memory + sizeof(Bell))),
+      futex_(reinterpret_cast<Futex*>(memory)),
+      arrivals_(reinterpret_cast<Arrival*>(memory + sizeof(Futex))),
       slots_(memory + header_bytes(size)) {}
 
-// `next` is the first rank not yet seen, so that a wait reads each post about once.
+// `next` is the first rank not yet seen, so that a wait reads each arrival about once.
 bool Segment::all_arrived(int& next) const {
-  while (next < size && posts_[next].round.load() >= round_) ++next;
+  while (next < size && arrivals_[next].round.load() >= round_) ++next;
   return next == size;
 }
 
 bool Segment::awaited() const {
   for (int peer = 0; peer < size; ++peer) {
-    if (peer != rank && posts_[peer].round.load() <= round_) return false;
+    if (peer != rank && arrivals_[peer].round.load() <= round_) return false;
   }
   return true;
 }
@@ -77,45 +77,45 @@ bool Segment::spin(int& next) const {
 
 Status Segment::sleep(int& next) {
   Status status = Status::Ok;
-  bell_->sleepers.fetch_add(1);
+  futex_->sleepers.fetch_add(1);
   while (status == Status::Ok) {
-    uint32_t rings = bell_->rings.load();
+    uint32_t wakeups = futex_->wakeups.load();
     if (all_arrived(next)) break;
     if (aborted_.load()) {
       status = Status::Aborted;
-    } else if (syscall(SYS_futex, &bell_->rings, FUTEX_WAIT, rings, &kNap, nullptr, 0) != 0 &&
-               bell_->rings.load() == rings && interrupted && interrupted(context)) {
+    } else if (syscall(SYS_futex, &futex_->wakeups, FUTEX_WAIT, wakeups, &kSleepLimit, nullptr, 0) != 0 &&
+               futex_->wakeups.load() == wakeups && interrupted && interrupted(context)) {
       status = Status::Interrupted;
     }
   }
-  bell_->sleepers.fetch_sub(1);
+  futex_->sleepers.fetch_sub(1);
   return status;
 }
 
-void Segment::ring() {
-  bell_->rings.fetch_add(1);
-  syscall(SYS_futex, &bell_->rings, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+void Segment::wake() {
+  futex_->wakeups.fetch_add(1);
+  syscall(SYS_futex, &futex_->wakeups, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
 void Segment::abort() {
   aborted_.store(true);
-  ring();
+  wake();
 }
 
-Status Segment::meet(const Signature* signature) {
+Status Segment::barrier(const Signature* signature) {
   if (aborted_.load(std::memory_order_relaxed)) return Status::Aborted;
   ++round_;
-  if (signature) posts_[rank].signatures[round_ % 2] = *signature;
+  if (signature) arrivals_[rank].signatures[round_ % 2] = *signature;
   // Sequential consistency: of the ranks that arrive together, one at least sees them all.
-  posts_[rank].round.store(round_);
+  arrivals_[rank].round.store(round_);
   int next = 0;
   if (all_arrived(next)) {
-    if (bell_->sleepers.load()) ring();
+    if (futex_->sleepers.load()) wake();
   } else if (!spin(next)) {
     if (Status status = sleep(next); status != Status::Ok) return status;
   }
   for (int peer = 0; signature && peer < size; ++peer) {
-    const Signature& other = posts_[peer].signatures[round_ % 2];
+    const Signature& other = arrivals_[peer].signatures[round_ % 2];
     if (other.key != signature->key || other.digest != signature->digest) return Status::Differ;
   }
   return Status::Ok;

@@ -1,7 +1,7 @@
 // One rank's view of the shared memory of a host, and the rounds that synchronise it.
 //
-// Every rank owns two slots. In a round a rank fills its `outbox`, calls `meet`, and may then
-// read every `inbox` until it calls `meet` again. The slots swap roles each round, so a slot is
+// Every rank owns two slots. In a round a rank fills its `outbox`, calls `barrier`, and may then
+// read every `inbox` until it calls `barrier` again. The slots swap roles each round, so a slot is
 // refilled only after every rank has arrived at the round that follows its reading. A rank may
 // write to a part of an inbox that it alone reads; the owner finds that in its next `outbox` but one.
 #pragma once
@@ -33,9 +33,9 @@ class Segment {
   Segment(char* memory, int rank, int size, size_t slot_bytes);
 
   // Wait for every rank. With a signature, the result is Differ on all unless all gave the same.
-  Status meet(const Signature* signature = nullptr);
+  Status barrier(const Signature* signature = nullptr);
 
-  // Whether every other rank is in the next `meet` already.
+  // Whether every other rank is in the next `barrier` already.
   bool awaited() const;
 
   // End this rank's present and future waits. Safe from any thread.
@@ -54,14 +54,14 @@ class Segment {
   void* context = nullptr;
 
  private:
-  // Written by all. Sleepers wait on `rings`; the last rank to arrive rings if there are any.
-  struct alignas(128) Bell {
-    std::atomic<uint32_t> rings;
+  // Written by all. Sleepers wait on `wakeups`; the last rank to arrive wakes them if there are any.
+  struct alignas(128) Futex {
+    std::atomic<uint32_t> wakeups;
     std::atomic<uint32_t> sleepers;
   };
 
   // Written by its rank alone. A signature may be read once `round` has reached its round.
-  struct alignas(128) Post {
+  struct alignas(128) Arrival {
     std::atomic<uint64_t> round;
     Signature signatures[2];
   };
@@ -72,10 +72,10 @@ class Segment {
   bool all_arrived(int& next) const;
   bool spin(int& next) const;
   Status sleep(int& next);
-  void ring();
+  void wake();
 
-  Bell* const bell_;
-  Post* const posts_;
+  Futex* const futex_;
+  Arrival* const arrivals_;
   char* const slots_;
   uint64_t round_ = 0;
   std::atomic<bool> aborted_{false};

@@ -248,14 +248,15 @@ def test_a_wrapper_that_shares_its_groups_goes_on_sharing_them(ranks):
             self.inner.load_state_dict(saved)
 
     def work():
-        rates = [0.1 + roundel.rank(), 0.2, 0.3]
+        rates = [0.1 + roundel.rank(), 0.2, torch.tensor(0.25 + roundel.rank())]
         groups = zip([[], Net().parameters(), []], rates, strict=True)
         outer = Delegating(torch.optim.SGD([{"params": p, "lr": lr} for p, lr in groups]))
         roundel.broadcast_optimizer_state(outer)
         outer.param_groups[1]["lr"] = 0.5
+        rates[2] *= 3
         return [group["lr"] for group in outer.inner.param_groups]
 
-    assert ranks(2).run(work) == [[0.1, 0.5, 0.3]] * 2
+    assert ranks(2).run(work) == [[0.1, 0.5, 0.75]] * 2
 
 
 def test_what_comes_with_an_added_group_is_copied_or_reduced(ranks):

@@ -225,7 +225,10 @@ class Distributed(Optimizer):
         tracker.expect_gradients()
         if tracker.active and tracker.options.strict and not membership.awaits_state():
             process_set = tracker.options.process_set
-            if tracker.all_do("came after new parameters", able=not after_forward):
+            if tracker.all_do(
+                "not begun: add_param_group() or zero_grad() copies new parameters",
+                able=not after_forward,
+            ):
                 copying.copy_tensors(named, copying.root_of(process_set), process_set)
 
     def state_dict(self) -> dict[str, Any]:

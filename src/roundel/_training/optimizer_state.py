@@ -116,8 +116,17 @@ class _Contents:
             local = self._local_options(optimizer)
             for group, new in zip(optimizer.param_groups, options, strict=True):
                 kept = {key: group[key] for key in local if key in group}
+                for key, value in new.items():  # A script may hold a rate that is a tensor.
+                    if _same_form(old := group.get(key), value):
+                        old.detach().copy_(value)
+                        kept[key] = old
                 group.clear()
-                group.update(kept | new)
+                group.update(new | kept)
+
+
+def _same_form(old: Any, new: Any) -> bool:
+    tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
+    return tensors and (old.shape, old.dtype) == (new.shape, new.dtype)
 
 
 def _beside(parameter: Tensor, state: Any) -> Any:
