@@ -137,7 +137,9 @@ class RepeatedCall(PersistentOperation):
 
     def run(self, tensor: Tensor, name: str | None) -> Tensor:
         if self._allocate:
-            target = lasting(self._allocate, tensor)
+            # The call of `lasting` would cost a few percent of a small allreduce.
+            inference = torch.is_inference_mode_enabled()
+            target = lasting(self._allocate, tensor) if inference else self._allocate(tensor)
         else:
             bump_versions((target := tensor,))
         if request := self._engine.run_or_submit(self._pattern, name, tensor, target):

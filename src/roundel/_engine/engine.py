@@ -194,6 +194,7 @@ class Engine:
             request = pattern.again(name, [source.data], [target.data], None)
             self.submit(request, background=False)
             return request
+        began = thread in self._waited and time.perf_counter()
         try:
             source_at = source.data_ptr()
             target_at = source_at if target is source else target.data_ptr()
@@ -214,6 +215,8 @@ class Engine:
                 raise
             raise fault.error(label_of(pattern.spec.kind, name, key)) from None
         finally:
+            if began:
+                self._waited[thread] += time.perf_counter() - began
             # No lock is needed: others change `_pending` or `fault` before they look for a driver.
             self._unqueued = self._driver = None
             if request or self._pending or self.fault:

@@ -58,17 +58,17 @@ def digest_of(spec: Spec) -> int:
 def key_of(kind: str, name: str) -> int:
     if not isinstance(name, str):
         raise TypeError(f"{kind}: a name must be a string, not {type(name).__name__}.")
+    return _key_of_text(kind, name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _key_of_text(kind: str, name: str) -> int:
     if len(name) > MAX_NAME_LENGTH:
         raise ValueError(
             f"{kind}: the name {name[:40]!r}... has {len(name):,} characters; "
             f"the limit is {MAX_NAME_LENGTH:,}."
         )
-    return _key_of_text(f"{kind}:{name}")
-
-
-@functools.lru_cache(maxsize=1024)
-def _key_of_text(text: str) -> int:
-    return hash64(text.encode(errors="surrogatepass")) | 1 << 63
+    return hash64(f"{kind}:{name}".encode(errors="surrogatepass")) | 1 << 63
 
 
 def label_of(kind: str, name: str | None, key: int) -> str:
