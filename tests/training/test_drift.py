@@ -155,6 +155,18 @@ def test_the_rounding_errors_of_a_late_nudge_are_no_fault(ranks, then, tmp_path)
     assert not quiet and not also_quiet and torch.equal(first, second) == (then != "shutdown")
 
 
+def test_one_rounding_error_in_each_of_several_weights_is_no_fault(ranks, tmp_path):
+    def work():
+        _, model, optimizer = start(3)
+        for weight in list(model.parameters())[: 2 * roundel.rank()]:
+            first = weight.data.view(-1)[:1]
+            first.copy_(first.nextafter(first + 1))
+        roundel.checkpoint.save(tmp_path / "saved", model, optimizer)
+        return [weight.detach() for weight in model.parameters()]
+
+    torch.testing.assert_close(*ranks(2).run(work), rtol=0, atol=0)
+
+
 def test_horovod_logs_drift_once_and_goes_on(ranks):
     def work():
         model = Net()

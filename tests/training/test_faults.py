@@ -104,11 +104,14 @@ def test_a_step_skipped_on_one_rank_is_never_averaged(ranks, layout, skipped):
         )
 
 
-def test_a_rank_skips_a_batch_by_stepping_without_backward(ranks):
+@pytest.mark.parametrize("others_synchronize", [False, True])
+def test_a_rank_skips_a_batch_by_stepping_without_backward(ranks, others_synchronize):
     def work():
         _, model, optimizer = start()
         if weight := roundel.loss_weight(4 * (roundel.rank() != 1)):
             (loss_of(model, 0, roundel.rank()) * weight).backward()
+            if others_synchronize:
+                optimizer.synchronize()
         optimizer.step()
         return snapshot(model, optimizer)
 

@@ -101,7 +101,7 @@ class Distributed(Optimizer):
                 f"{own.name} shares parameters with {own.conflict}, which was wrapped later "
                 "with another op or process set. A gradient can be reduced in one way only."
             )
-        synchronize(trackers)
+        synchronize(trackers, in_step=what == "step()")
         return trackers
 
     @contextlib.contextmanager

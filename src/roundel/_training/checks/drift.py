@@ -68,13 +68,13 @@ def rounding_error(weight: Tensor) -> float:
     return torch.finfo(weight.dtype).eps * scale
 
 
-def is_rounding(gaps: Tensor, limit: float, half: bool, nudged: bool) -> bool:
-    """Whether these differences between ranks are only what nudges have left behind.
+def is_rounding(gaps: Tensor, limit: float, half: bool, nudged: bool, weights: int) -> bool:
+    """Whether a weight's differences between ranks are only what nudges have left behind.
 
-    Unless a nudge was seen, one element alone is more likely a fault, and so is a difference in
-    half precision, where rounding errors are as large as updates.
+    Unless a nudge was seen, one element alone in all the `weights` that differ is more likely a
+    fault, and so is a difference in half precision, where rounding errors are as large as updates.
     """
-    likely = nudged or (not half and int(gaps.count_nonzero()) > 1)
+    likely = nudged or (not half and (weights > 1 or int(gaps.count_nonzero()) > 1))
     return likely and bool(gaps.max() <= limit)
 
 
@@ -248,7 +248,7 @@ class DriftCheck(replicas.ReplicaCheck):
                 blocking=True,
             ).wait()
             half = weight.element_size() <= 2
-            if not is_rounding(most + least, rounding_error(most), half, self.nudged):
+            if not is_rounding(most + least, rounding_error(most), half, self.nudged, len(names)):
                 return
             weight.copy_(most)
 

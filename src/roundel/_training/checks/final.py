@@ -88,11 +88,14 @@ def _report(own: dict[str, Any], entries: dict[int, dict[str, Any]]) -> None:
         found = {
             r: _Summary(*e["weights"][name]) for r, e in entries.items() if name in e["weights"]
         }
-        first, *others = found.values()
-        if any(other.checksum != first.checksum for other in others):
-            sums = torch.tensor([s.sums for s in found.values()], dtype=torch.float64, device="cpu")
-            if not is_rounding(sums.amax(0) - sums.amin(0), first.rounding, first.half, nudged):
-                differing[name] = found
+        if len({summary.checksum for summary in found.values()}) > 1:
+            differing[name] = found
+    count = len(differing)
+    for name, found in list(differing.items()):
+        sums = torch.tensor([s.sums for s in found.values()], dtype=torch.float64, device="cpu")
+        first = next(iter(found.values()))
+        if is_rounding(sums.amax(0) - sums.amin(0), first.rounding, first.half, nudged, count):
+            del differing[name]
     if not differing:
         return
     sure = [name for name, found in differing.items() if all(s.sure for s in found.values())]

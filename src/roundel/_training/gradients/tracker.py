@@ -378,12 +378,15 @@ def _finish_all(trackers: list[Tracker]) -> None:
                 stack.callback(tracker._finish)
 
 
-def synchronize(trackers: Sequence[Tracker]) -> None:
-    """Reduce whatever these have not reduced yet."""
+def synchronize(trackers: Sequence[Tracker], in_step: bool = False) -> None:
+    """Reduce whatever these have not reduced yet.
+
+    A rank that is `in_step` says so, since its peers must not wait for it to look for edits.
+    """
     if needy := [tracker for tracker in trackers if tracker.needs_reduction()]:
         for tracker in needy:
             tracker._leave_pass()
             if not tracker._open:
                 tracker._begin_reduction()
-            tracker._send_rest(sum(each.token for each in needy))
+            tracker._send_rest(sum(each.token for each in needy) + in_step)
         _finish_all(needy)
