@@ -117,7 +117,7 @@ class _Contents:
             for group, new in zip(optimizer.param_groups, options, strict=True):
                 kept = {key: group[key] for key in local if key in group}
                 for key, value in new.items():  # A script may hold a rate that is a tensor.
-                    if _same_form(old := group.get(key), value):
+                    if key in group and _same_form(old := group[key], value):
                         old.detach().copy_(value)
                         kept[key] = old
                 group.clear()
