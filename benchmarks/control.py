@@ -6,11 +6,12 @@ python -m benchmarks.control real 128
 
 import argparse
 
-from roundel._tables import print_table
-from tests.support import large_job, simulation
-
 
 def main():
+    # Not at the top, since every forked rank runs this file again and would import them all.
+    from roundel._tables import print_table
+    from tests.support import large_job, simulation
+
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ranks", choices=["simulated", "real"])
     parser.add_argument("sizes", type=int, nargs="+", help="multiples of 8, from 16")
