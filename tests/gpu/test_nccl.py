@@ -126,6 +126,24 @@ def test_a_rank_may_be_killed_at_any_moment_of_connecting(fresh_ranks, seconds):
     assert fresh_ranks(2).attempt(work, timeout=60) == [2**18, Ended(-9)]
 
 
+def test_a_peer_may_be_killed_while_shutdown_waits_for_the_gpu(fresh_ranks):
+    def work():
+        tensor = torch.ones(2**18, device=choose_gpu("ab"))
+        delay(0)
+        roundel.allreduce(tensor)
+        torch.cuda.synchronize()
+        if roundel.rank() == 1:
+            delay(20)
+        roundel.allreduce(tensor)
+        if roundel.rank() == 1:
+            time.sleep(1)
+            os.kill(os.getpid(), signal.SIGKILL)
+        roundel.shutdown()
+        return tensor.sum().item()
+
+    assert fresh_ranks(2).attempt(work, timeout=60) == [2**18, Ended(-9)]
+
+
 def test_work_that_stands_still_gets_the_warning_and_then_the_shutdown(fresh):
     def work():
         tensor = torch.ones(99, device="cuda")

@@ -450,8 +450,10 @@ class Engine:
             self._background.join()
         with self._lock:
             self.repeated.clear()
-            if not self._driver:
-                self.executor.close()
+            if self._driver:
+                return
+        # This waits for the GPU, and the threads that end that wait take the lock to do so.
+        self.executor.close()
 
     def disown(self, fault: Fault) -> None:
         """In a forked child, where the lock may be held by a thread that no longer exists."""
