@@ -27,8 +27,10 @@ def under_ddp():
 
 
 def test_a_slow_gpu_is_named(fresh):
-    job = fresh("ipc2")
-    (warning,), other = job.run(lambda: train_wrapped(200, gpu_pause, roundel.device()))
+    (warning,), other = fresh("ipc2").run(lambda: train_wrapped(200, gpu_pause, roundel.device()))
     assert "rank 1 on" in warning and "ms in backward" in warning and not other
-    (warning,), other = job.run(under_ddp)
+
+
+def test_a_slow_gpu_is_named_under_ddp(fresh):
+    (warning,), other = fresh("ipc2").run(under_ddp)
     assert "rank 1 on" in warning and not other
