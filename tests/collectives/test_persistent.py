@@ -177,3 +177,28 @@ def test_starting_a_persistent_operation_takes_few_python_calls(ranks):
         return len(calls)
 
     assert max(ranks(2).run(work)) <= 32
+
+
+@pytest.mark.parametrize("holders", [{0}, {0, 1}])
+def test_a_blocking_call_does_not_look_through_the_outstanding_operations(ranks, holders):
+    def work():
+        tensor, lines = torch.full((3,), 1.0 + roundel.rank()), []
+
+        def start_all():
+            return [roundel.allreduce_async(tensor, name=f"late {i}") for i in range(2000)]
+
+        def count(frame, event, _):
+            lines[-1] += event == "line"
+            return count
+
+        handles = start_all() if roundel.rank() in holders else None
+        roundel.barrier()
+        for _ in range(9):
+            lines.append(0)
+            sys.settrace(count)
+            roundel.allreduce(tensor)
+            sys.settrace(None)
+        assert {handle.wait()[0].item() for handle in handles or start_all()} == {1.5}
+        return min(lines)
+
+    assert max(ranks(2).run(work)) < 1000

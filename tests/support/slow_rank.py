@@ -1,24 +1,12 @@
 """A training loop whose steps take as long as a test says."""
 
-import contextlib
-import logging
 import time
 
 import torch
 from torch import nn
 
 import roundel
-
-
-@contextlib.contextmanager
-def logged():
-    messages, handler = [], logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("roundel").addHandler(handler)
-    try:
-        yield messages
-    finally:
-        logging.getLogger("roundel").removeHandler(handler)
+from tests.support.training import logged
 
 
 def network(pause, device="cpu"):
