@@ -84,6 +84,23 @@ def test_gradients_that_are_edited_and_then_synchronized(ranks, edit):
     equals_one_process(ranks(3), loop)
 
 
+def test_ranks_may_synchronize_two_optimizers_in_either_order(ranks):
+    def loop(who):
+        model = Net()
+        parts = model.body, model.head
+        optimizers = [who.wrap(torch.optim.SGD(part.parameters(), 0.1)) for part in parts]
+        for step in range(3):
+            model.zero_grad()
+            who.mean(partial(loss_of, model, step)).backward()
+            for optimizer in optimizers[:: -1 if who.mean(lambda rank: rank == 1) else 1]:
+                optimizer.synchronize()
+            for optimizer in optimizers:
+                optimizer.step()
+        return snapshot(model, optimizers[0])
+
+    equals_one_process(ranks(3), loop)
+
+
 def test_an_edit_of_a_summed_gradient_is_an_error_whose_advice_works(ranks):
     def work():
         weight = nn.Parameter(torch.zeros(3))

@@ -25,6 +25,7 @@ class Edits:
     """
 
     def __init__(self) -> None:
+        self.several = False  # Whether the last reduction served other optimizers too.
         self._wanted = self._habitual = self._together = False
         self._noted: tuple[list[weakref.ref[Tensor]], list[int]] | None = None
 
@@ -41,18 +42,26 @@ class Edits:
         same = list(map(id, map(call, self._noted[0]))) == list(map(id, grads))
         return not same or self._noted[1] != list(map(_VERSION, grads))
 
-    def find(self, queue: BucketQueue, anyway: bool) -> str | None:
-        """Words for the parameters whose gradients differ, if any. Every rank must call this."""
+    def find(self, queue: BucketQueue, number: int, anyway: bool) -> str | None:
+        """Words for the parameters whose gradients differ, if any. Every rank must call this.
+
+        Ranks that synchronize several optimizers in different orders meet here with different
+        optimizers' `number`, and then compare nothing.
+        """
         self._wanted, name = True, f"{queue.name}, synchronize()"
         compare = self._habitual or self._changed(_gradients(queue.buckets.parameters))
         # Otherwise a peer may be held in backward() until this rank has synchronized another
         # optimizer too. Then nothing may wait for it unless the script has surely made an edit.
         if self._together:
-            votes = [torch.tensor(int(compare or anyway), device="cpu")]
             asking = start.allreduce(
-                votes, op="max", name=name, process_set=queue.process_set, blocking=True
+                [torch.tensor([compare or anyway, number, -number], device="cpu")],
+                op="max",
+                name="optimizers, synchronize()" if self.several else name,
+                process_set=queue.process_set,
+                blocking=True,
             )
-            compare = bool(asking.wait()[0])
+            wanted, most, least = asking.wait()[0].tolist()
+            compare = wanted and most == -least
         if not compare:
             return None
         grads = [(n, p.grad) for n, p in queue.buckets.named.items() if p.grad is not None]

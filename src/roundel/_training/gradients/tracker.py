@@ -201,6 +201,7 @@ class Tracker(BackwardHooks, registry.Member):
 
     def _send_rest(self, optimizers: int) -> None:
         self._timer.marks.append((Phase.WAITING, self._timer.read()))
+        self.edits.several = optimizers != self.token
         try:
             for queue in self.queues:
                 queue.send_rest()
@@ -310,7 +311,7 @@ class Tracker(BackwardHooks, registry.Member):
         if not self.active or not self.reduces or self._capturing:
             return
         queue, check = self.queues[0], self.checks[self.options.process_set]
-        if not (names := self.edits.find(queue, check.is_full(self.steps))):
+        if not (names := self.edits.find(queue, self.number or 0, check.is_full(self.steps))):
             return
         if self.options.op == "sum":
             return check.report(
