@@ -130,6 +130,25 @@ def refusals(core, segment):
         raise AssertionError("a bad call was accepted")
 
 
+def heartbeats(core):
+    """Peers come, by being added and by connecting, and go, by being removed and by closing."""
+    listener, (accepted, announced) = socket.create_server(("127.0.0.1", 0)), os.pipe()
+    listener.setblocking(False)
+    heartbeat = core.Heartbeat(listener.fileno(), announced, 1, 2**30, 2**30, 0, -1)
+    pairs = [socket.socketpair() for _ in range(9)]
+    for ours, theirs in pairs:
+        heartbeat.add(ours.fileno())
+        assert theirs.recv(1) == b"\0"
+    with socket.create_connection(listener.getsockname()) as peer:
+        assert peer.recv(1) == b"\0"
+        heartbeat.remove(*struct.unpack("i", os.read(accepted, 4)))
+    for ours, _ in pairs[::2]:
+        heartbeat.remove(ours.fileno())
+    pairs[1][1].close()
+    time.sleep(0.01)
+    heartbeat.stop()
+
+
 def main(path):
     spec = importlib.util.spec_from_file_location("_core", path)
     core = importlib.util.module_from_spec(spec)
@@ -149,12 +168,7 @@ def main(path):
             for run in runs:
                 run.result()
     refusals(core, segments[0])
-    ours, theirs = socket.socketpair()
-    heartbeat = core.Heartbeat(struct.pack("i", ours.fileno()), 1, 2**30, 0, -1)
-    assert theirs.recv(1) == b"\0"
-    theirs.close()
-    time.sleep(0.01)
-    heartbeat.stop()
+    heartbeats(core)
     print("clean")
 
 
