@@ -65,6 +65,7 @@ def test_the_readmes_example_prints_what_the_readme_says(tmp_path):
     assert sorted(output_of(*ROUNDEL, *words, cwd=tmp_path).splitlines()) == sorted(expected)
 
 
+@pytest.mark.long
 def test_fine_tuning_lowers_the_perplexity(tmp_path):
     import tokenizers
     import transformers

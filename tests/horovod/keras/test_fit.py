@@ -351,6 +351,7 @@ def test_a_model_that_the_first_batch_builds_is_broadcast_after_it(pair):
     assert (seeds[0][0] != seeds[1][0]).any()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", ["torch"])
 def test_torch_compile(pair):
     def work():

@@ -140,7 +140,7 @@ def test_named_chains_in_any_order_cannot_starve_the_one_thread(trio):
     trio.run(work, timeout=100)
 
 
-@pytest.mark.parametrize("name", [None, "one name"])
+@pytest.mark.parametrize("name", [None, pytest.param("one name", marks=pytest.mark.long)])
 def test_program_order_holds_through_branches_loops_and_retracing(pair, name):
     def work():
         tf, hvd = modules()
