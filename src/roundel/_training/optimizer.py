@@ -224,7 +224,7 @@ class Distributed(Optimizer):
         named = [pair for pair in parameters.take_added() if not is_lazy(pair[1])]
         tracker.expect_gradients()
         if tracker.active and tracker.options.strict and not membership.awaits_state():
-            process_set = tracker.options.process_set
+            process_set = tracker.options.everyone
             if tracker.all_do(
                 "not begun: add_param_group() or zero_grad() copies new parameters",
                 able=not after_forward,
@@ -252,10 +252,14 @@ def _subclass(mixin: type, plain: type) -> type:
 
 
 def wrap(
-    optimizer: Any, names: nn.Module | Named, options: Options, mixin: type = Distributed
+    optimizer: Any,
+    names: nn.Module | Named,
+    options: Options,
+    mixin: type = Distributed,
+    policy: UpdatePolicy | None = None,
 ) -> None:
     """Turn `optimizer` itself into a distributed one. No rank waits for another."""
-    policy = policy_for(options, getattr(optimizer, "_policy", None))
+    policy = policy_for(options, getattr(optimizer, "_policy", None), policy)
     tracker = Tracker(Parameters(optimizer, names), options, policy.reduces_gradients)
     if not isinstance(optimizer, Distributed):
         optimizer._patched_step = vars(optimizer).pop("step", None)

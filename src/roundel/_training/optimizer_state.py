@@ -20,6 +20,7 @@ from roundel._training import registry
 from roundel._training.copying import root_of, share
 from roundel._training.locality import locality_of, replicas_of
 from roundel._training.parameters import Named, name_parameters, place_name
+from roundel._training.updates import PER_RANK
 
 Groups = list[list[Tensor]]
 _WHAT = "broadcast_optimizer_state"
@@ -56,6 +57,10 @@ def _trackers(optimizers: Iterable[Optimizer]) -> list[Any]:
     return [tracker for each in optimizers if (tracker := getattr(each, "_tracker", None))]
 
 
+def _policies(optimizers: Iterable[Optimizer]) -> list[Any]:
+    return [policy for each in optimizers if (policy := getattr(each, "_policy", None))]
+
+
 class _Contents:
     """What `optimizers` hold for the parameters that `replicas` share, or for all if it is None.
 
@@ -86,13 +91,22 @@ class _Contents:
             parts.append((state, options, other) if self._whole else (state, None, None))
         plain = getattr(outer, "_plain_class", type(outer))
         hooked = getattr(outer, "_optimizer_state_dict_post_hooks", None)
-        extended = self._whole and (hooked or plain.state_dict is not Optimizer.state_dict)
-        return outer.state_dict() if extended else None, parts
+        extends = any(each.extends_state for each in _policies([outer]))
+        if not (
+            self._whole and (hooked or extends or plain.state_dict is not Optimizer.state_dict)
+        ):
+            return None, parts
+        saved = outer.state_dict()
+        if self._replicas and PER_RANK in saved:
+            saved[PER_RANK] = None  # Each rank fills in its own.
+        return saved, parts
 
     def write(self, contents: tuple[Any, list[Any]]) -> None:
         saved, parts = contents
         before = [list(map(dict, _tables(optimizer))) for optimizer in self._optimizers]
         if saved is not None:
+            if self._replicas and PER_RANK in saved:
+                saved = saved | {PER_RANK: self._optimizers[0].state_dict().get(PER_RANK, {})}
             # Loading replaces these objects, which an outer and an inner optimizer may share.
             held = [{k: v for k, v in vars(o).items() if k in _SHARED} for o in self._optimizers]
             self._optimizers[0].load_state_dict(saved)
@@ -234,9 +248,7 @@ def copy_state(
     registry.members()
     optimizers = with_inner(optimizer)
     trackers = _trackers(optimizers)
-    process_set = process_set or (
-        trackers[0].options.process_set if trackers else global_process_set
-    )
+    process_set = process_set or (trackers[0].options.everyone if trackers else global_process_set)
     root = start.check_root(_WHAT, root, process_set._require(_WHAT))
     known = [*(pair for tracker in trackers for pair in tracker.parameters.known()), *known]
     orders = [list(each.param_groups) for each in optimizers]
@@ -259,10 +271,12 @@ def copy_state(
     counts = [(tracker.number, tracker.steps, tracker.reductions) for tracker in trackers]
     counts = gather_objects(counts, "optimizer steps", process_set, root=root)[root]
     for tracker, (number, *count) in zip(trackers, counts, strict=False):
-        if tracker.options.process_set is process_set:
+        if tracker.options.everyone is process_set:
             registry.current().renumber(tracker, number)
             tracker.realign(*count)
     registry.members()
+    for policy in _policies(optimizers):
+        policy.realign()
     return process_set
 
 

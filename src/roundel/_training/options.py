@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -41,6 +41,14 @@ class Options:
     groups: int | Sequence[Sequence[Tensor]] | None = None  # How many buckets, or some of them.
     under_join: str = "active"
     strict: bool = True  # Whether replicas that differ are an error, or only logged.
+    # If replicas train apart, `process_set` is one replica's ranks, and these are those of all.
+    all_replicas: ProcessSet | None = None
+    enter_job: Callable[[], object] = lambda: None  # Called as the optimizer enters a new job.
+
+    @property
+    def everyone(self) -> ProcessSet:
+        """The ranks that are given the root's weights and state."""
+        return self.all_replicas or self.process_set
 
     def __post_init__(self) -> None:
         self.op = op_name(self.op)

@@ -17,11 +17,15 @@ from roundel._training.options import Options
 KEY = "master_weight"
 """A master weight's name among a parameter's entries in `state_dict()["state"]`."""
 
+PER_RANK = "per_rank"
+"""The key in `state_dict()` of what each rank keeps for itself. No broadcast touches it."""
+
 
 class UpdatePolicy:
     """The plain policy: every rank takes the same step, on gradients that have been reduced."""
 
     reduces_gradients = True
+    extends_state = False  # Whether `state_dict()` has more than `copies` and the optimizer hold.
 
     def __init__(self) -> None:
         self.copies: dict[Tensor, Tensor] = {}  # Its own state for each parameter.
@@ -35,6 +39,9 @@ class UpdatePolicy:
     def in_closure(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """Surrounds a closure, which runs the model in the middle of an update."""
         return contextlib.nullcontext()
+
+    def realign(self) -> None:
+        """All ranks have just been given the root's optimizer state, and all call this."""
 
     def save(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """Add the policy's state to `saved`, a fresh `state_dict()`."""
@@ -83,7 +90,7 @@ class MasterWeights(UpdatePolicy):
     """
 
     def __init__(self, inner: UpdatePolicy, copies: dict[Tensor, Tensor]) -> None:
-        self.reduces_gradients = inner.reduces_gradients
+        self.reduces_gradients, self.extends_state = inner.reduces_gradients, inner.extends_state
         self.copies = copies
         self._inner = inner
         self._halves: dict[Tensor, Tensor] = {}  # The parameters' own data, during an update.
@@ -140,7 +147,11 @@ class MasterWeights(UpdatePolicy):
             with torch.no_grad():
                 torch._foreach_copy_(updated, [self.copies[parameter] for parameter in updated])
 
+    def realign(self) -> None:
+        self._inner.realign()
+
     def save(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        self._inner.save(optimizer, saved)
         for parameter, index in _indexed(optimizer, saved):
             if parameter in self.copies:
                 saved["state"][index] = saved["state"].get(index, {}) | {
@@ -165,16 +176,22 @@ class MasterWeights(UpdatePolicy):
                 parameter.data = parameter.new_empty((), dtype=torch.float32).expand(
                     parameter.shape
                 )
-            yield saved | {"state": state}
+            with self._inner.loading(optimizer, saved | {"state": state}) as rest:
+                yield rest
             self.copies = copies
         finally:
             for parameter, half in halves.items():
                 parameter.data = half
 
 
-def policy_for(options: Options, earlier: UpdatePolicy | None) -> UpdatePolicy:
-    """`earlier` is the policy of an optimizer that is wrapped again, whose master weights stay."""
-    policy = Adasum() if options.op == "adasum" else UpdatePolicy()
+def policy_for(
+    options: Options, earlier: UpdatePolicy | None, policy: UpdatePolicy | None = None
+) -> UpdatePolicy:
+    """`earlier` is the policy of an optimizer that is wrapped again, whose master weights stay.
+
+    `policy` takes the place of the plain one.
+    """
+    policy = policy or (Adasum() if options.op == "adasum" else UpdatePolicy())
     if options.master_weights or isinstance(earlier, MasterWeights):
         return MasterWeights(policy, earlier.copies if earlier else {})
     return policy

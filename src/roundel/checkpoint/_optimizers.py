@@ -34,6 +34,20 @@ class Outline(NamedTuple):
     tables: list[tuple[Path, Path | None, bool]]
 
 
+class Portion(NamedTuple):
+    """How much of a parameter's state a rank of a sharded optimizer holds."""
+
+    # None stands for all of it, in any shapes. Otherwise each of its tensors but the scalars is
+    # these rows of one that is shaped like the parameter. A rank with no rows holds nothing.
+    rows: range | None
+    writes: bool  # Of the ranks that hold the same rows, one writes them.
+
+
+def portions(optimizer: Optimizer) -> dict[Tensor, Portion]:
+    """For the parameters whose state is divided among ranks."""
+    return {}
+
+
 def parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 

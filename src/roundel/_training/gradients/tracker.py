@@ -65,6 +65,7 @@ class Tracker(BackwardHooks, registry.Member):
             final.record(check, self.steps)
 
     def _enter_job(self) -> None:
+        self.options.enter_job()
         job = lifecycle._job
         if job:
             final.arrange(job)
