@@ -26,6 +26,7 @@ class UpdatePolicy:
 
     reduces_gradients = True
     extends_state = False  # Whether `state_dict()` has more than `copies` and the optimizer hold.
+    moves_unused = False  # Whether an update may change weights that have no gradient.
 
     def __init__(self) -> None:
         self.copies: dict[Tensor, Tensor] = {}  # Its own state for each parameter.
@@ -35,6 +36,10 @@ class UpdatePolicy:
 
     def update(self, optimizer: Optimizer, tracker: Tracker, step: Callable[[], Any]) -> Any:
         return step()
+
+    def unwrapped(self, optimizer: Optimizer) -> AbstractContextManager["UpdatePolicy"]:
+        """Gives the innermost policy. Meanwhile the weights are as it sees them in an update."""
+        return contextlib.nullcontext(self)
 
     def in_closure(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """Surrounds a closure, which runs the model in the middle of an update."""
@@ -117,6 +122,14 @@ class MasterWeights(UpdatePolicy):
             self._swap_out()
 
     @contextlib.contextmanager
+    def unwrapped(self, optimizer: Optimizer) -> Iterator[UpdatePolicy]:
+        try:
+            self._swap_in(optimizer)
+            yield self._inner
+        finally:
+            self._swap_out()
+
+    @contextlib.contextmanager
     def in_closure(self, optimizer: Optimizer) -> Iterator[None]:
         self._swap_out()
         yield
@@ -141,7 +154,7 @@ class MasterWeights(UpdatePolicy):
         halves, self._halves = self._halves, {}
         for parameter, half in halves.items():
             copy, parameter.data = parameter.data, half
-            if parameter.grad is not None or parameter in self.copies:
+            if parameter.grad is not None or parameter in self.copies or self._inner.moves_unused:
                 self.copies[parameter] = copy
         if updated := [parameter for parameter in halves if parameter in self.copies]:
             with torch.no_grad():
