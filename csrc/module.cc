@@ -11,12 +11,13 @@
 #include "dlpack.h"
 #include "finite.h"
 #include "heartbeat.h"
+#include "quantize.h"
 
 namespace roundel {
 namespace {
 
 // Raise it with any change to a call or a packed layout; native.py refuses another number.
-constexpr int kInterface = 5;
+constexpr int kInterface = 6;
 
 // Reads positional arguments in turn. After a bad one, `ok` is false and an exception is set.
 class Arguments {
@@ -40,7 +41,21 @@ class Arguments {
     return value;
   }
 
+  double real() {
+    if (!ok) return 0;
+    double value = PyFloat_AsDouble(*next_++);
+    if (value == -1 && PyErr_Occurred()) ok = false;
+    return value;
+  }
+
+  int bits() {
+    uint64_t value = number();
+    require(value == 8 || value == 4 || value == 2, "not 8, 4 or 2 bits");
+    return int(value);
+  }
+
   char* address() { return reinterpret_cast<char*>(number()); }
+  float* floats() { return reinterpret_cast<float*>(number()); }
 
   // A bytes object, read as an array of T.
   template <class T>
@@ -361,6 +376,28 @@ PyObject* module_reduce(PyObject*, PyObject* const* args, Py_ssize_t given) {
   Py_RETURN_NONE;
 }
 
+PyObject* module_quantize(PyObject*, PyObject* const* args, Py_ssize_t given) {
+  Arguments a(args, given, 7);
+  int bits = a.bits();
+  Quantize operands{a.floats(), a.floats(), a.floats(), a.address(), a.number(), float(a.real())};
+  if (!a.ok) return nullptr;
+  Py_BEGIN_ALLOW_THREADS
+  quantize(bits, operands);
+  Py_END_ALLOW_THREADS
+  Py_RETURN_NONE;
+}
+
+PyObject* module_dequantize(PyObject*, PyObject* const* args, Py_ssize_t given) {
+  Arguments a(args, given, 6);
+  int bits = a.bits();
+  Dequantize operands{a.address(), a.number(), a.floats(), a.number(), a.number() != 0};
+  if (!a.ok) return nullptr;
+  Py_BEGIN_ALLOW_THREADS
+  dequantize(bits, operands);
+  Py_END_ALLOW_THREADS
+  Py_RETURN_NONE;
+}
+
 PyObject* module_first_non_finite(PyObject*, PyObject* const* args, Py_ssize_t given) {
   Arguments a(args, given, 2);
   uint64_t code = a.number();
@@ -461,6 +498,8 @@ PyMethodDef heartbeat_methods[] = {
 
 PyMethodDef module_methods[] = {
     FAST("reduce", module_reduce),
+    FAST("quantize", module_quantize),
+    FAST("dequantize", module_dequantize),
     FAST("first_non_finite", module_first_non_finite),
     FAST("form_of", module_form_of),
     FAST("layouts_of", module_layouts_of),

@@ -4,22 +4,7 @@
 #include <limits>
 #include <type_traits>
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
-
-#define INLINE inline __attribute__((always_inline))
-#define PRAGMA(text) _Pragma(#text)
-#define UNROLL PRAGMA(GCC unroll 4)
-#if defined(__clang__)
-#define BEGIN_TARGET(isa) PRAGMA(clang attribute push(__attribute__((target(isa))), apply_to = function))
-#define END_TARGET PRAGMA(clang attribute pop)
-#else
-#define BEGIN_TARGET(isa) PRAGMA(GCC push_options) PRAGMA(GCC target(isa))
-#define END_TARGET PRAGMA(GCC pop_options)
-// GCC 12 warns about the placeholders in its own intrinsics.
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
+#include "vectors.h"
 
 namespace roundel {
 namespace {
@@ -32,7 +17,7 @@ namespace portable {
 }  // namespace portable
 
 #if defined(__x86_64__)
-BEGIN_TARGET("avx2,f16c")
+BEGIN_AVX2
 namespace avx2 {
 #define VECTOR_BYTES 32
 #include "reduce_vectors.inc"
@@ -40,7 +25,7 @@ namespace avx2 {
 }  // namespace avx2
 END_TARGET
 
-BEGIN_TARGET("avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl")
+BEGIN_AVX512
 namespace avx512 {
 #define VECTOR_BYTES 64
 #include "reduce_vectors.inc"

@@ -1,13 +1,6 @@
 // The vector loop. reduce.cc includes this once for each instruction set, in a namespace of its
 // own, with VECTOR_BYTES set to the width of a register.
 
-template <class T, int N>
-struct VectorOf {
-  typedef T type __attribute__((vector_size(N * sizeof(T))));
-};
-template <class T, int N>
-using Vector = typename VectorOf<T, N>::type;
-
 constexpr int kFloats = VECTOR_BYTES / 4;
 using Floats = Vector<float, kFloats>;
 using Words = Vector<uint32_t, kFloats>;

@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from roundel._kernels.packing import PaddedList
+from roundel._kernels.quantize import FORMATS, two_bits
 from roundel._kernels.reduction import Reduction
 from roundel._kernels.softmax.plain import Block
 
@@ -56,7 +57,7 @@ def softmax(kernels, dtype, width, gain=False, bias=False):
 
 def main():
     triton.runtime.driver.set_active(Hopper())
-    from roundel._kernels import packing_triton
+    from roundel._kernels import packing_triton, quantize_triton
     from roundel._kernels.softmax import resident, tiled
 
     triton.runtime.KernelInterface.__getitem__ = compile_instead
@@ -74,6 +75,11 @@ def main():
     packer.pack(padded, 0, flat, Reduction(prescale=0.5), flags)
     packer.unpack(padded, 0, [flat, flat], Reduction(divisor=2))
     packer.scan(padded, flags)
+    values = torch.zeros(1024)
+    for form in (*FORMATS.values(), two_bits(0.5)):
+        packet = torch.zeros(form.nbytes(len(values)), dtype=torch.uint8)
+        quantize_triton.quantize(values, values if form.bits < 8 else None, values, packet, form)
+        quantize_triton.dequantize(packet, values, form, add=form.bits < 8)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ def test_the_kernels_compile_and_fit_a_hopper():
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     kernels = list(map(json.loads, run.stdout.splitlines()))
-    assert {"_summarize", "_differentiate", "_move", "_scan"} <= {k["name"] for k in kernels}
+    names = {"_summarize", "_differentiate", "_move", "_scan", "_quantize", "_dequantize"}
+    assert names <= {k["name"] for k in kernels}
     unfit = [k for k in kernels if k["shared"] > SHARED_BYTES or k["spilled"] or k["serialized"]]
     assert not unfit
