@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from roundel._collectives import sparse, start
-from roundel._collectives.compression import Cast, Compressor, compress
+from roundel._collectives.compression import Cast, Compressor, check_stateless, compress
 from roundel._collectives.handle import Handle
 from roundel._collectives.ops import Op, op_name
 from roundel._collectives.process_set import ProcessSet, global_process_set
@@ -44,6 +44,7 @@ __all__ = [  # noqa: RUF022
     "Verb", "eager",
     # Arguments.
     "Op", "op_name", "check_allreduce", "check_root", "Cast", "Compressor", "compress",
+    "check_stateless",
     # Gradients of collectives.
     "with_gradient", "backward_options", "operation_key",
     # Training.

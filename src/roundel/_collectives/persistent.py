@@ -26,6 +26,7 @@ from roundel._kernels import native
 from roundel._kernels.flags import Flags
 from roundel._kernels.native import form_of, layouts_of
 from roundel._kernels.packing import PaddedList
+from roundel._kernels.residual import Residual
 
 _DTYPE = attrgetter("dtype")
 _MOST_CACHED = 1024
@@ -98,17 +99,19 @@ class PersistentOperation:
         outputs: Sequence[Tensor] | None = None,
         blocking: bool = False,
         flags: Flags | None = None,
+        residual: Residual | None = None,
     ) -> Handle[None]:
         """Without `outputs` it works in place. Either way, autograd is not told of the change.
 
         In an allreduce `on_one_gpu`, `flags` will tell which of `tensors` were not finite.
+        A reduction at 8 or 4 bits needs a `residual`.
         """
         pattern = self._pattern
         engine = self._process_set._engine or self._process_set._require(pattern.spec.kind)
         if engine.ranks is not self._ranks:  # An elastic job's process sets outlive their groups.
             self._ranks, pattern.direct = engine.ranks, direct_call(pattern.spec, engine.ranks)
         request = pattern.again(self.name, tensors, outputs or tensors, context)
-        request.flags = flags
+        request.flags, request.residual = flags, residual
         engine.submit(request, background=not blocking)
         return Handle(engine, request, type(None), blocking)
 

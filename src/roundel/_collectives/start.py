@@ -3,6 +3,7 @@
 Each function checks its arguments, submits one request and returns a handle. None of them knows
 of autograd. With `blocking`, the caller promises to wait at once. `context` is as in `Request`.
 What is changed in place, or given as `outputs`, has its version bumped when the operation starts.
+A reduction at 8 or 4 bits needs a `residual`, which any other ignores.
 """
 
 import math
@@ -14,7 +15,13 @@ import torch
 from torch import Tensor
 
 from roundel._collectives import staging
-from roundel._collectives.compression import Cast, Compression, Compressor, compress
+from roundel._collectives.compression import (
+    Cast,
+    Compression,
+    Compressor,
+    check_stateless,
+    compress,
+)
 from roundel._collectives.handle import Handle
 from roundel._collectives.ops import Average, Op, op_name
 from roundel._collectives.process_set import ProcessSet, global_process_set
@@ -24,6 +31,8 @@ from roundel._engine.engine import Engine
 from roundel._engine.request import JOIN_KEY, Form, Request, Spec
 from roundel._engine.request import Context as Context
 from roundel._errors import name_ranks
+from roundel._kernels.quantize import FORMATS
+from roundel._kernels.residual import Residual
 from roundel._transport.tensor_list import even_counts
 
 T = TypeVar("T")
@@ -49,6 +58,8 @@ def reduction_spec(
     prescale, postscale = float(prescale), float(postscale)
     if not math.isfinite(prescale) or not math.isfinite(postscale):
         raise ValueError(f"{kind}: scale factors must be finite, not {prescale} and {postscale}.")
+    if fields.get("wire") in FORMATS and word not in ("average", "sum"):
+        raise ValueError(f"{kind}: 8 and 4 bits are for op=Average and op=Sum, not for {word}.")
     forms = _forms(tensors)
     for dtype in set(map(operator.itemgetter(1), forms)):
         if dtype == torch.bool and (word == "average" or prescale != 1 or postscale != 1):
@@ -66,9 +77,11 @@ def reduction_spec(
 
 
 def _compressed(
-    tensors: list[Tensor], compression: Compressor
+    tensors: list[Tensor], compression: Compressor, residual: Residual | None
 ) -> tuple[list[Tensor], torch.dtype | None, Callable[[list[Tensor]], list[Tensor]]]:
     """What to reduce, what it may travel as, and how to restore the results."""
+    if residual is None:
+        check_stateless(compression)
     if isinstance(compression, Cast):
         return tensors, compression.dtype, list
     smalls, _, restore = compress([tensor.detach() for tensor in tensors], compression)
@@ -123,6 +136,7 @@ def allreduce(
     prescale: float = 1.0,
     postscale: float = 1.0,
     compression: Compressor = Compression.none,
+    residual: Residual | None = None,
     process_set: ProcessSet = global_process_set,
     in_place: bool = False,
     result: torch.dtype | None = None,
@@ -140,7 +154,7 @@ def allreduce(
     originals = [staging.as_tensor(value, "allreduce") for value in values]
     if in_place:
         staging.prepare_to_write(values, "allreduce_")
-    tensors, wire, restore = _compressed(originals, compression)
+    tensors, wire, restore = _compressed(originals, compression, residual)
     spec = reduction_spec("allreduce", tensors, op, prescale, postscale, wire=wire, **fields)
     inputs = [staging.packed(tensor, for_arithmetic=True) for tensor in tensors]
     overwrites = in_place and tensors is originals and result is None
@@ -158,7 +172,9 @@ def allreduce(
             return staging.write_back(values, results)
         return list(map(staging.like, values, results))
 
-    return _submit(engine, Request(spec, name, inputs, outputs, context), finish, blocking)
+    request = Request(spec, name, inputs, outputs, context)
+    request.residual = residual
+    return _submit(engine, request, finish, blocking)
 
 
 def reducescatter(
@@ -169,6 +185,7 @@ def reducescatter(
     prescale: float = 1.0,
     postscale: float = 1.0,
     compression: Compressor = Compression.none,
+    residual: Residual | None = None,
     process_set: ProcessSet = global_process_set,
     rows: Sequence[int] | None = None,
     result: torch.dtype | None = None,
@@ -183,7 +200,7 @@ def reducescatter(
     what = "reducescatter"
     engine = process_set._require(what)
     originals = [staging.as_tensor(value, what) for value in values]
-    tensors, wire, restore = _compressed(originals, compression)
+    tensors, wire, restore = _compressed(originals, compression, residual)
     shapes = [_shard_shape(what, tensor, rows, engine) for tensor in tensors]
     fields = {"wire": wire, "result": result, "rows": None if rows is None else tuple(rows)}
     spec = reduction_spec(what, tensors, op, prescale, postscale, **fields)
@@ -205,7 +222,9 @@ def reducescatter(
             return staging.write_back(outputs, list(map(Tensor.reshape_as, results, given)))
         return list(map(staging.like, values, results))
 
-    return _submit(engine, Request(spec, name, inputs, targets, context), finish, blocking)
+    request = Request(spec, name, inputs, targets, context)
+    request.residual = residual
+    return _submit(engine, request, finish, blocking)
 
 
 def allgather(

@@ -9,6 +9,7 @@ import torch
 from roundel._engine.request import CAPTURING, DETERMINISTIC, Request, Spec
 from roundel._errors import MismatchError, by_rank, name_ranks
 from roundel._kernels import native
+from roundel._kernels.residual import Residual
 
 Description = dict[str, Any]
 
@@ -145,4 +146,5 @@ def stand_in(d: Description, key: int, devices: Mapping[str, torch.device]) -> R
     ]
     request = Request(spec, d["name"], inputs, [x.to(spec.result or x.dtype) for x in inputs])
     request.key, request.modes = key, tuple(d["modes"])
+    request.residual = Residual()  # It cannot know which steps are skipped, so it keeps nothing.
     return request

@@ -16,9 +16,13 @@ from roundel._engine.cuda.stream import CommunicationStream
 from roundel._engine.launch_order import Turns
 from roundel._engine.request import Form, Request, Spec
 from roundel._kernels.packing import PaddedList
-from roundel._kernels.reduction import Reduction
+from roundel._kernels.quantize import FORMATS
+from roundel._kernels.reduction import FLOAT_TYPES, Reduction
 from roundel._transport.base import HostTransport, Transport
+from roundel._transport.cpu.network import Network
+from roundel._transport.cpu.quantized import Quantizing, Task
 from roundel._transport.cpu.shared import Solo
+from roundel._transport.cuda.quantized import on_gpus
 from roundel._transport.cuda.route import DeviceRoute
 from roundel._transport.tensor_list import even_counts
 
@@ -139,7 +143,35 @@ class Executor:
     def _reduction(self, request: Request) -> Reduction:
         spec = request.spec
         counted = len(self._ranks) - (len(request.absent) if spec.under_join == "active" else 0)
-        return Reduction.of(spec.op, counted, spec.prescale, spec.postscale, spec.wire)
+        cast = None if spec.wire in FORMATS else spec.wire
+        return Reduction.of(spec.op, counted, spec.prescale, spec.postscale, cast)
+
+    def _quantizes(self, spec: Spec) -> bool:
+        """Inside one host, 8 and 4 bits change nothing."""
+        return spec.wire in FORMATS and isinstance(self.host, Network) and bool(self.host.quantized)
+
+    def _reduce_quantized(self, batch: list[Request], counts: Sequence[Any] | None = None) -> None:
+        """Allreduces, or one reduce-scatter with `counts`. Only real floats are rounded."""
+        host, how = self.host, self._reduction(batch[0])
+        assert isinstance(host, Network) and host.quantized
+        tasks: dict[Transport, list[Task]] = {}
+        for request in batch:
+            assert request.residual
+            columns = request.inputs, request.outputs, counts or ()
+            passes = self._passes(request.spec.forms, _DTYPE_AND_DEVICE, *columns)
+            for part, (transport, (sources, targets, shares)) in enumerate(passes):
+                if sources[0].dtype in FLOAT_TYPES:
+                    task = Task(sources, targets, request.residual, part, shares or None)
+                    tasks.setdefault(transport, []).append(task)
+                elif shares:
+                    transport.reducescatter(sources, shares, targets, how)
+                else:
+                    transport.allreduce(sources, targets, how)
+        for transport, listed in tasks.items():
+            route: Quantizing = host.quantized
+            if transport is not host:
+                route = on_gpus(transport, route, host.hosts, self.devices["cuda"])
+            route.reduce(listed, how, FORMATS[batch[0].spec.wire])
 
     def _exchange(self, numbers: Sequence[int]) -> list[Sequence[int]]:
         return [array("q", part) for part in self.host.exchange(array("q", numbers).tobytes())]
@@ -150,9 +182,9 @@ class Executor:
 
     def _allreduce(self, batch: list[Request]) -> None:
         first = batch[0]
-        how = self._reduction(first)
+        how, quantizes = self._reduction(first), self._quantizes(first.spec)
         route = self._transports["cuda"] if first.layout and len(batch) == 1 else None
-        if isinstance(route, DeviceRoute) and route.nonfinite is None:
+        if isinstance(route, DeviceRoute) and route.nonfinite is None and not quantizes:
             source = target = PaddedList(first.inputs, layout=first.layout)
             if first.outputs is not first.inputs:
                 target = PaddedList(first.outputs, layout=first.layout)
@@ -163,6 +195,8 @@ class Executor:
                 request.outputs = list(map(_in_memory_order, request.outputs))
             if request.flags:
                 request.flags.scan(request.inputs)
+        if quantizes:
+            return self._reduce_quantized(batch)
         columns = _joined(batch, "inputs"), _joined(batch, "outputs")
         forms = _joined(batch, "spec.forms")
         for transport, (sources, targets) in self._passes(forms, _DTYPE_AND_DEVICE, *columns):
@@ -194,6 +228,8 @@ class Executor:
         (request,) = batch
         spec, inputs, how = request.spec, request.inputs, self._reduction(request)
         columns = inputs, _counts(inputs, self._shares(spec, inputs)), request.outputs
+        if self._quantizes(spec):
+            return self._reduce_quantized(batch, columns[1])
         passes = self._passes(spec.forms, _DTYPE_AND_DEVICE, *columns)
         for transport, (sources, counts, targets) in passes:
             transport.reducescatter(sources, counts, targets, how)

@@ -12,6 +12,7 @@ from torch import Tensor
 if TYPE_CHECKING:
     from roundel._kernels.flags import Flags
     from roundel._kernels.packing import Layout
+    from roundel._kernels.residual import Residual
 
 # Operations pair up by a 64-bit key: one of these three, a count of unnamed calls, or a name's
 # hash with the top bit set.
@@ -36,7 +37,7 @@ class Spec(NamedTuple):
     prescale: float = 1.0
     postscale: float = 1.0
     root: int | None = None  # A rank of the job, not a position in the group.
-    wire: torch.dtype | None = None  # The compression.
+    wire: torch.dtype | None = None  # The compression: a half type, int8 or int4.
     result: torch.dtype | None = None  # The dtype of a reduction's outputs, if not the inputs'.
     rows: tuple[int, ...] | None = None  # Each rank's share of axis 0, if not an even one.
     # While ranks are in join(): an average is over the "active" ranks or over "all"; an
@@ -102,6 +103,7 @@ class Request:
     # tensor's axes may be stored in any order, and `flags` can note those that are not finite.
     layout: "Layout | None" = None
     flags: "Flags | None" = None
+    residual: "Residual | None" = None  # A reduction at 8 or 4 bits needs one.
     splits: Sequence[int] = ()  # alltoall: the rows to send to each rank.
     launch: Callable[[], None]  # graph_replay: launches the graph.
 

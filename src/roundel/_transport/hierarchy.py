@@ -47,6 +47,8 @@ class Hierarchy:
         self.node, self.index = self.places[rank]
         self.rails = min(max_rails, *self.sizes)
         self.rail = [node[self.index] for node in nodes] if self.index < self.rails else []
+        # Each node starts with the next one, so that they do not all send to the same at once.
+        self.others = [(self.node + step) % len(nodes) for step in range(1, len(nodes))]
         # For each rank of this node, the ranks that it is the agent of.
         self.served: list[list[int]] = [[] for _ in nodes[self.node]]
         for other in sorted(self.places):

@@ -45,14 +45,20 @@ class TensorList:
         self._spans = self._spans or native.spans(self._tensors, self._ends)
         return self._spans
 
-    def beside(self, start: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Pair each piece of the tensors from `start` on with the same stretch of `flat`."""
+    def pieces(self, start: int, count: int) -> Iterator[Tensor]:
+        """Flat views of the `count` elements from `start` on. None of them is empty."""
         index = bisect_right(self._ends, start)
-        at, stop = start, start + flat.numel()
+        at, stop = start, start + count
         while at < stop:
             first, end = self._ends[index - 1] if index else 0, min(self._ends[index], stop)
             if end > at:
                 tensor = self._tensors[index]
                 whole = as_bytes(tensor) if self._raw else tensor.view(-1)
-                yield whole[at - first : end - first], flat[at - start : end - start]
+                yield whole[at - first : end - first]
             at, index = end, index + 1
+
+    def beside(self, start: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pair each piece of the tensors from `start` on with the same stretch of `flat`."""
+        at = 0
+        for piece in self.pieces(start, flat.numel()):
+            yield piece, flat[at : (at := at + piece.numel())]

@@ -33,7 +33,7 @@ class Network:
         compress: bool,
     ) -> None:
         self._rank = rank
-        self._hosts = hosts
+        self.hosts = hosts
         self._local = local
         self._link = link
         self._compress = compress
@@ -42,6 +42,8 @@ class Network:
         alone = [[peer] for peer in range(sum(map(len, hosts)))]
         self._flat = Route(rank, alone, Solo(), link, settings.chunk_bytes)
         hierarchical = Route(rank, hosts, local, link, settings.chunk_bytes)
+        # It is never flat, since that would round what stays inside a host.
+        self.quantized = hierarchical.quantized() if compress else None
         self._reducing = self._flat if settings.hierarchical_allreduce is False else hierarchical
         gather = settings.hierarchical_allgather
         self._gathering = (
@@ -59,7 +61,7 @@ class Network:
         if self._leaders:
             everything = b"".join(self._leaders.allgather(pack(near)))
         in_host_order = unpack(self._local.exchange(everything)[0])
-        messages = dict(zip(chain(*self._hosts), in_host_order, strict=True))
+        messages = dict(zip(chain(*self.hosts), in_host_order, strict=True))
         return [messages[rank] for rank in range(len(messages))]
 
     def _route(self, how: Reduction, dtype: torch.dtype) -> tuple[Route, Reduction]:

@@ -13,7 +13,8 @@ from torch import Tensor
 from roundel._kernels.reduce import reduce_into
 from roundel._kernels.reduction import Reduction
 from roundel._transport.cpu.links import Link
-from roundel._transport.cpu.pipeline import LAG, Pipeline, Scratch, Steps
+from roundel._transport.cpu.pipeline import CPU, LAG, Pipeline, Scratch, Steps
+from roundel._transport.cpu.quantized import QuantizedRoute
 from roundel._transport.cpu.shared import Local, only
 from roundel._transport.hierarchy import Hierarchy, Stages
 from roundel._transport.tensor_list import TensorList, even_counts
@@ -28,13 +29,16 @@ class Route:
         self, rank: int, hosts: list[list[int]], local: Local, link: Link, message_bytes: int
     ) -> None:
         self._rank = rank
-        self._plan = plan = Hierarchy(hosts, rank, _MAX_RAILS)
+        self._plan = Hierarchy(hosts, rank, _MAX_RAILS)
         self._local = local
         self._link = link
         self._message_bytes = message_bytes
         self._pipeline = Pipeline()
-        # Each host starts with the next one, so that they do not all send to the same at once.
-        self._others = [(plan.node + step) % len(hosts) for step in range(1, len(hosts))]
+
+    def quantized(self) -> QuantizedRoute:
+        """The route for 8 and 4 bits among the same hosts."""
+        lengths = self._message_bytes // 2, _MAX_CHUNK_BYTES // 4
+        return QuantizedRoute(self._plan, self._local, self._link, CPU, *lengths)
 
     def allreduce(self, source: TensorList, target: TensorList, how: Reduction) -> None:
         plan = self._plan
@@ -76,7 +80,7 @@ class Route:
         terms[own] = partials[own]
         arriving: list[Any] = []
         later: list[Any] = []
-        for host in self._others:
+        for host in self._plan.others:
             arriving += link.receive(terms[host], rail[host], _PARTIAL)
             later += link.receive(results[host], rail[host], _RESULT)
             later += link.send(partials[host], rail[host], _PARTIAL)
@@ -84,7 +88,7 @@ class Route:
 
         link.wait(arriving)
         reduce_into(results[own], terms, stages.across, stages.weights)
-        for host in self._others:
+        for host in self._plan.others:
             later += link.send(results[own], rail[host], _RESULT)
         yield from LAG
 
@@ -111,7 +115,7 @@ class Route:
             place = target.view(-1)[at : at + step]
             terms = list(scratch.take(stages.wire, len(plan.nodes), len(place)).unbind())
             transfers = []
-            for host in self._others:
+            for host in self._plan.others:
                 transfers += self._link.receive(terms[host], plan.agent(host, self._rank), _PARTIAL)
             parts = partial.split_with_sizes(lengths[plan.index])
             for rank, part in zip(plan.served[plan.index], parts, strict=True):
@@ -139,7 +143,7 @@ class Route:
             for rank, piece in enumerate(pieces):
                 if agents[rank] == self._rank != rank:
                     transfers += self._link.receive(piece, rank, _RESULT)
-            for host in self._others:
+            for host in self._plan.others:
                 agent = plan.agent(host, self._rank)
                 transfers += self._link.send(pieces[self._rank], agent, _RESULT)
             yield from LAG

@@ -15,7 +15,9 @@ from roundel._transport.base import Counts, HostTransport
 from roundel._transport.tensor_list import TensorList
 
 
-class Local(HostTransport, Protocol):
+class HostLevel(Protocol):
+    """The steps inside a host, in a collective on two levels."""
+
     def scatter_reduced(
         self, source: TensorList, start: int, counts: Sequence[int], target: Tensor, how: Reduction
     ) -> None:
@@ -25,6 +27,10 @@ class Local(HostTransport, Protocol):
         self, source: Tensor | None, counts: Sequence[int], target: TensorList, start: int
     ) -> None:
         """Join every rank's `source` in `target` from `start` on. None: it is in place."""
+
+
+class Local(HostTransport, HostLevel, Protocol):
+    """A host's transport."""
 
 
 def _spans(tensor: Tensor) -> bytes:
