@@ -32,7 +32,9 @@ def test_errors_do_not_add_up_and_all_ranks_have_the_same_bits(ranks, layout, se
         assert all(torch.equal(joined(first), joined(other)) for other in others)
         assert_errors_do_not_add_up(first, len(layout), name, dtype)
         shards = job.run(reduce_steps, "reducescatter", name, steps, dtype)
-        whole = [list(map(torch.cat, zip(*step, strict=True))) for step in zip(*shards, strict=True)]
+        whole = [
+            list(map(torch.cat, zip(*step, strict=True))) for step in zip(*shards, strict=True)
+        ]
         assert_errors_do_not_add_up(whole, len(layout), name, dtype)
 
 

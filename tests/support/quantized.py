@@ -59,7 +59,9 @@ def check_against_the_twins(implementation, device):
 def tensors_of(rank, step=0, dtype=torch.float32):
     """Each has another size of number."""
     generator = torch.Generator().manual_seed(1000 * step + rank)
-    values = [torch.randn(n, generator=generator) * 100.0 ** (1 - i % 3) for i, n in enumerate(LENGTHS)]
+    values = [
+        torch.randn(n, generator=generator) * 100.0 ** (1 - i % 3) for i, n in enumerate(LENGTHS)
+    ]
     return [tensor.to(dtype) for tensor in values]
 
 

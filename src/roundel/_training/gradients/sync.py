@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from roundel._collectives import start
-from roundel._collectives.compression import Cast
+from roundel._collectives.compression import Cast, Quantized
 from roundel._collectives.handle import Handle
 from roundel._collectives.persistent import PersistentOperation, plain
 from roundel._collectives.process_set import ProcessSet
@@ -13,6 +13,7 @@ from roundel._collectives.start import Context
 from roundel._kernels.reduction import FLOAT_TYPES
 from roundel._training.checks.finite import FiniteCheck
 from roundel._training.gradients.buckets import Bucket
+from roundel._training.gradients.feedback import ErrorFeedback
 from roundel._training.options import Options
 
 
@@ -30,9 +31,16 @@ class GradientSync(Protocol):
 class AllreduceSync:
     """Every rank gets the whole sum or average. `finite` sees the gradients as they leave."""
 
-    def __init__(self, process_set: ProcessSet, options: Options, finite: FiniteCheck) -> None:
+    def __init__(
+        self,
+        process_set: ProcessSet,
+        options: Options,
+        finite: FiniteCheck,
+        feedback: ErrorFeedback | None = None,
+    ) -> None:
         self._options = options
         self._finite = finite
+        self._feedback = feedback or ErrorFeedback()
         self._operations: dict[str, tuple[tuple[str, ...], PersistentOperation]] = {}
         self._arguments: dict[str, Any] = {
             "process_set": process_set,
@@ -48,17 +56,22 @@ class AllreduceSync:
         labels, operation = self._operations.get(name, ((), None))
         if operation is None or labels is not bucket.labels or not operation.fits(grads):
             operation = self._prepare(name, bucket, grads)
+        quantized = isinstance(self._options.compression, Quantized)
+        residual = self._feedback.residual(bucket) if quantized else None
         if operation and operation.on_one_gpu:  # The kernel that packs them checks them too.
             flags = self._finite.flags_for(bucket.labels)
-            return operation.start(grads, context, blocking=blocking, flags=flags)
+            return operation.start(
+                grads, context, blocking=blocking, flags=flags, residual=residual
+            )
         views = bucket.in_memory_order(grads) if bucket.axes else grads
         self._finite.scan(bucket.labels, views)
         if operation:
-            return operation.start(views, context, blocking=blocking)
+            return operation.start(views, context, blocking=blocking, residual=residual)
         return start.allreduce(
             views,
             name=name,
             compression=self._options.compression,
+            residual=residual,
             in_place=True,
             labels=bucket.labels,
             context=context,
