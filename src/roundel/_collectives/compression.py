@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from roundel._kernels.quantize import INT4
+
 
 class Compressor(Protocol):
     """What is reduced is the first result of `compress`; the second goes to `decompress`."""
@@ -82,7 +84,7 @@ class Compression:
     fp16 = Cast("fp16", torch.float16)
     bf16 = Cast("bf16", torch.bfloat16)
     int8 = Quantized("int8", torch.int8)
-    int4 = Quantized("int4", torch.int4)
+    int4 = Quantized("int4", INT4)
 
 
 def check_compressor(compression: Any) -> None:

@@ -20,6 +20,8 @@ from torch import Tensor
 from roundel._kernels import native
 from roundel._kernels.packers import fused_packer
 
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+
 
 class Format(NamedTuple):
     """With a `threshold`, a value becomes its sign if it is at least that large, and else zero.
@@ -46,7 +48,7 @@ class Format(NamedTuple):
 
 
 # csrc/quantize_vectors.inc has the same blocks. A scale adds 1.6% to 8 bits, and 6% to 4 bits.
-FORMATS: dict[torch.dtype | None, Format] = {torch.int8: Format(8, 128), torch.int4: Format(4, 64)}
+FORMATS: dict[torch.dtype | None, Format] = {torch.int8: Format(8, 128), INT4: Format(4, 64)}
 
 
 def two_bits(threshold: float) -> Format:

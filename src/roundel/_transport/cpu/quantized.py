@@ -108,8 +108,8 @@ class QuantizedRoute:
         return TensorList(pieces)
 
     def _feedback(self, task: Task, length: int, form: Format) -> _Feedback:
-        lengths = task.counts or list(map(Tensor.numel, task.sources))
-        layout = _digest(self._identity, form.block, task.part, lengths)
+        lengths = list(map(Tensor.numel, task.sources))
+        layout = _digest(self._identity, form.block, task.part, lengths, task.counts)
         return _Feedback(*task.residual.advance(layout, length, self._device), form)
 
     def _allreduce(self, task: Task, how: Reduction, form: Format) -> Iterator[Chunk]:
