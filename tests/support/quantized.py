@@ -8,6 +8,7 @@ import roundel
 from roundel._collectives import start
 from roundel._kernels import quantize as kernels
 from roundel._kernels.residual import Residual
+from tests.support.training import Net, batch
 
 FORMATS = [*kernels.FORMATS.values(), kernels.two_bits(0.3)]
 LEVELS = {"int8": 127, "int4": 7}
@@ -92,3 +93,56 @@ def assert_errors_do_not_add_up(results, size, name, dtype=torch.float32):
             bound = 5 * (1 / LEVELS[name] + torch.finfo(dtype).eps * step) * 100.0 ** (1 - i % 3)
             assert errors[i].abs().le(bound).all()
     assert errors[-1].count_nonzero() > 0.9 * LENGTHS[-1]
+
+
+def quantized_net(name="int4", device="cpu", kind=torch.optim.SGD, arguments=None, **options):
+    """A float32 model in several buckets, and its wrapped optimizer."""
+    model = Net().to(device, torch.float32)
+    optimizer = kind(model.parameters(), lr=0.05, **arguments or {})
+    options = {"bucket_bytes": 200, "overlap": True} | options
+    compression = getattr(roundel.Compression, name)
+    return model, roundel.DistributedOptimizer(optimizer, model, compression=compression, **options)
+
+
+def own_loss(model, step):
+    x = batch(step, roundel.rank()).to(model.head.weight)
+    return (model(x) - x[:, :3]).square().mean()
+
+
+def train_steps(model, optimizer, steps):
+    """Returns all the weights."""
+    for step in steps:
+        optimizer.zero_grad()
+        own_loss(model, step).backward()
+        optimizer.step()
+    return weights_of(model)
+
+
+def weights_of(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
+
+
+def assert_follows(weights, exact, tolerance=0.03):
+    """They have moved as the `exact` weights have, but for a little rounding."""
+    assert 0 < (weights - exact).norm() < tolerance * (exact - weights_of(Net().float())).norm()
+
+
+def train_through_overflows(fused, device="cpu", **options):
+    """One rank overflows in many steps in a row, so that the scale falls a long way."""
+
+    def run(name):
+        model, optimizer = quantized_net(name, device, arguments={"fused": fused}, **options)
+        scaler = torch.amp.GradScaler(torch.device(device).type, init_scale=2.0**20)
+        for step in range(30):
+            model.zero_grad()
+            loss = own_loss(model, step)
+            if 4 <= step < 16 and roundel.rank() == step % roundel.size():
+                loss = loss + model.head.bias[0] * torch.inf
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 2.0**8
+        return weights_of(model)
+
+    assert_follows(weights := run("int4"), run("none"))
+    return weights

@@ -28,9 +28,10 @@ from roundel._training.gradients.tracker import Tracker, synchronize
 from roundel._training.optimizer_state import check_optimizer
 from roundel._training.options import Options
 from roundel._training.parameters import Named, Parameters
-from roundel._training.updates import UpdatePolicy, policy_for
+from roundel._training.updates import PER_RANK, UpdatePolicy, policy_for
 
 _OWN_ATTRIBUTES = ("_tracker", "_policy", "_patched_step")
+_RESIDUALS = "residuals"  # Their key in a rank's own part of `state_dict()`.
 
 
 def _plain(cls: type[Optimizer]) -> Optimizer:
@@ -157,6 +158,7 @@ class Distributed(Optimizer):
                 tracker.finite.discard()
             else:
                 tracker.finite.apply()
+            tracker.feedback.commit(getattr(self, "found_inf", None))
         return trackers
 
     @eager
@@ -233,9 +235,13 @@ class Distributed(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         self._policy.save(self, saved := super().state_dict())
+        if self._options.quantized:
+            saved.setdefault(PER_RANK, {})[_RESIDUALS] = self._tracker.feedback.state_dict()
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._options.quantized:
+            self._tracker.feedback.load_state_dict(state_dict.get(PER_RANK, {}).get(_RESIDUALS, {}))
         with self._policy.loading(self, state_dict) as rest:
             super().load_state_dict(rest)
 
@@ -308,6 +314,7 @@ def DistributedOptimizer(
     Args:
         model: Also gives the parameters their names, and their order in the forward pass.
         op: Average or Sum of the gradients, or Adasum of the ranks' updates.
+        compression: One of `Compression`, to send fewer bytes over a slow network.
         master_weights: Update float32 copies of half parameters, from float32 gradients.
         bucket_bytes: How much travels together; by default 4 MiB on CPUs and 64 MiB on GPUs.
         overlap: Whether buckets leave during backward. By default they do unless that is slower:

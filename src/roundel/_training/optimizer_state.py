@@ -92,6 +92,7 @@ class _Contents:
         plain = getattr(outer, "_plain_class", type(outer))
         hooked = getattr(outer, "_optimizer_state_dict_post_hooks", None)
         extends = any(each.extends_state for each in _policies([outer]))
+        extends |= any(tracker.options.quantized for tracker in _trackers([outer]))
         if not (
             self._whole and (hooked or extends or plain.state_dict is not Optimizer.state_dict)
         ):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from roundel._collectives.compression import Compression, Compressor, check_compressor
+from roundel._collectives.compression import Compression, Compressor, Quantized, check_compressor
 from roundel._collectives.ops import Average, Op, op_name
 from roundel._collectives.process_set import ProcessSet, global_process_set
 
@@ -50,11 +50,18 @@ class Options:
         """The ranks that are given the root's weights and state."""
         return self.all_replicas or self.process_set
 
+    @property
+    def quantized(self) -> bool:
+        """Whether the compression has residuals."""
+        return isinstance(self.compression, Quantized)
+
     def __post_init__(self) -> None:
         self.op = op_name(self.op)
         if self.op not in ("average", "sum", "adasum"):
             raise ValueError(f"An optimizer's op must be Average, Sum or Adasum, not {self.op}.")
         check_compressor(self.compression)
+        if self.op == "adasum" and self.quantized:
+            raise ValueError(f"{self.compression} needs op=Average or op=Sum, not Adasum.")
         whole_number("backward_passes_per_step", self.backward_passes_per_step, 1)
         whole_number("check_every", self.check_every, 0)
         if self.bucket_bytes is not None:

@@ -21,7 +21,7 @@ def _before_accumulating(reference: "weakref.ref[Accumulation]", key: int, _: Te
         accumulation.note(key)
 
 
-def _is_cleared(grad: Tensor | None) -> bool:
+def is_cleared(grad: Tensor | None) -> bool:
     return grad is None or not (grad._values() if grad.is_sparse else grad).any()
 
 
@@ -68,7 +68,7 @@ class Accumulation:
         """Autograd is about to add to this parameter's gradient."""
         if (result := self._take_result(key, accumulating=True)) is not None:
             self._old[key] = result.detach().clone()
-        elif key in self._old and _is_cleared(self._parameters[key].grad):
+        elif key in self._old and is_cleared(self._parameters[key].grad):
             del self._old[key]
 
     @torch.no_grad()
@@ -80,7 +80,7 @@ class Accumulation:
                 continue
             self.aside.add(key)
             if key in self._old:
-                if grad is None or _is_cleared(grad):
+                if grad is None or is_cleared(grad):
                     del self._old[key]
                 else:
                     grad.sub_(self._old[key])

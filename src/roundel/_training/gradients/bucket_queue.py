@@ -22,6 +22,7 @@ from roundel._training.checks.finite import FiniteCheck
 from roundel._training.checks.replicas import differing
 from roundel._training.gradients.accumulation import Accumulation
 from roundel._training.gradients.buckets import Bucket, Buckets, Entry
+from roundel._training.gradients.feedback import ErrorFeedback
 from roundel._training.gradients.sparse import reduce_sparse
 from roundel._training.gradients.summary import Mark, Report, Summary, Totals
 from roundel._training.gradients.sync import AllreduceSync, GradientSync
@@ -61,6 +62,7 @@ class BucketQueue:
         options: Options,
         finite: FiniteCheck,
         accumulation: Accumulation,
+        feedback: ErrorFeedback,
     ) -> None:
         self.name = name
         self.process_set = process_set
@@ -70,7 +72,8 @@ class BucketQueue:
         self._options = options
         self._finite = finite
         self._accumulation = accumulation
-        self._sync: GradientSync = AllreduceSync(process_set, options, finite)
+        self._feedback = feedback
+        self._sync: GradientSync = AllreduceSync(process_set, options, finite, feedback)
         self._summary = Summary(name, process_set, len(buckets.entries))
         self._marks: dict[int, int] = {}
         self._context: dict[str, Any] = {}

@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from roundel._engine.request import hash64
 from roundel._kernels.residual import Residual
-from roundel._training.gradients.accumulation import _is_cleared as is_cleared
+from roundel._training.gradients.accumulation import is_cleared
 from roundel._training.gradients.buckets import Bucket
 from roundel._training.internals import add_hook
 

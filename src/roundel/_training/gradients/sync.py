@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from roundel._collectives import start
-from roundel._collectives.compression import Cast, Quantized
+from roundel._collectives.compression import Cast
 from roundel._collectives.handle import Handle
 from roundel._collectives.persistent import PersistentOperation, plain
 from roundel._collectives.process_set import ProcessSet
@@ -36,11 +36,11 @@ class AllreduceSync:
         process_set: ProcessSet,
         options: Options,
         finite: FiniteCheck,
-        feedback: ErrorFeedback | None = None,
+        feedback: ErrorFeedback,
     ) -> None:
         self._options = options
         self._finite = finite
-        self._feedback = feedback or ErrorFeedback()
+        self._feedback = feedback
         self._operations: dict[str, tuple[tuple[str, ...], PersistentOperation]] = {}
         self._arguments: dict[str, Any] = {
             "process_set": process_set,
@@ -56,8 +56,7 @@ class AllreduceSync:
         labels, operation = self._operations.get(name, ((), None))
         if operation is None or labels is not bucket.labels or not operation.fits(grads):
             operation = self._prepare(name, bucket, grads)
-        quantized = isinstance(self._options.compression, Quantized)
-        residual = self._feedback.residual(bucket) if quantized else None
+        residual = self._feedback.residual(bucket) if self._options.quantized else None
         if operation and operation.on_one_gpu:  # The kernel that packs them checks them too.
             flags = self._finite.flags_for(bucket.labels)
             return operation.start(

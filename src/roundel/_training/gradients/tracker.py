@@ -23,6 +23,7 @@ from roundel._training.gradients.accumulation import Accumulation
 from roundel._training.gradients.bucket_queue import BucketQueue
 from roundel._training.gradients.buckets import Buckets
 from roundel._training.gradients.edits import Edits
+from roundel._training.gradients.feedback import ErrorFeedback
 from roundel._training.gradients.hooks import BackwardHooks, EarlySender
 from roundel._training.gradients.second_order import SecondOrder
 from roundel._training.gradients.summary import Report
@@ -49,6 +50,7 @@ class Tracker(BackwardHooks, registry.Member):
         self.queues: list[BucketQueue] = []
         self.checks: dict[ProcessSet, DriftCheck] = {}
         self.edits = Edits()
+        self.feedback = ErrorFeedback()
         self._accumulation = Accumulation()
         self._second_order = SecondOrder(options)
         self._repeated: set[int] = set()
@@ -70,6 +72,7 @@ class Tracker(BackwardHooks, registry.Member):
         if job:
             final.arrange(job)
         self.finite = FiniteCheck()
+        self.feedback.discard()
         self._timer = StepTimer()
         self.queues, self.checks = [], {}
         self._passes = 0  # Since the last reduction.
@@ -129,6 +132,8 @@ class Tracker(BackwardHooks, registry.Member):
                 self._local.append((name, parameter))
         self.queues = [self._make_queue(*pair) for pair in held.items()] if self.active else []
         self.checks = {q.process_set: self.checks[q.process_set] for q in self.queues}
+        if options.quantized:
+            self.feedback.follow([bucket for q in self.queues for bucket in q.buckets.all])
         self._on_gpu = any(parameter.is_cuda for parameter in parameters.listed)
         if job and (engine := options.process_set._engine):
             self._timer = job.watchdog.monitoring.timer(engine)
@@ -147,7 +152,8 @@ class Tracker(BackwardHooks, registry.Member):
         if process_set not in self.checks:
             self.checks[process_set] = DriftCheck(process_set, self.parameters, options)
         self.checks[process_set].watch(name, held, buckets.digest, self.steps)
-        queue = BucketQueue(name, process_set, buckets, options, self.finite, self._accumulation)
+        shared = self.finite, self._accumulation, self.feedback
+        queue = BucketQueue(name, process_set, buckets, options, *shared)
         queue.repeated = self._repeated
         return queue
 
@@ -187,6 +193,7 @@ class Tracker(BackwardHooks, registry.Member):
         if not self.options.strict:  # A skipped step() must not keep the gradients apart.
             context = {"step": self.reductions}
         self.finite.begin(self.steps, self._capturing)
+        self.feedback.notice_clearing()
         self._accumulation.aside.clear()
         for queue in self.queues:
             queue.open(context)
@@ -232,7 +239,9 @@ class Tracker(BackwardHooks, registry.Member):
         if failure:
             for check in self.checks.values():  # The end of the job need not say it again.
                 check.unverified = False
+            self.feedback.discard()
             raise _with_advice(failure)
+        self.feedback.reduced()
         for queue, totals in zip(self.queues, results, strict=True):
             check, buckets = self.checks[queue.process_set], queue.buckets
             if not totals.replicas_agree or check.suspect:
@@ -293,6 +302,8 @@ class Tracker(BackwardHooks, registry.Member):
             if any(queue.sent for queue in self.queues):
                 for queue in self.queues:
                     queue.announce("raised an exception", Report())
+        if was_open:
+            self.feedback.discard()
 
     def expect_gradients(self) -> None:
         """Parameters have been added, which may bring gradients of this rank's own."""
@@ -327,6 +338,7 @@ class Tracker(BackwardHooks, registry.Member):
         self.abandon()
         self._passes, self._reduced = 0, False
         self.finite.discard()
+        self.feedback.discard()
         if self._accumulation.in_use:
             self._accumulation.forget(parameters)
 

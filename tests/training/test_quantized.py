@@ -1,0 +1,131 @@
+"""Optimizers with Compression.int8 and .int4."""
+
+import copy
+import io
+
+import pytest
+import torch
+
+import horovod.torch as hvd
+import roundel
+from tests.support.quantized import (
+    assert_follows,
+    own_loss,
+    quantized_net,
+    train_steps,
+    train_through_overflows,
+    weights_of,
+)
+from tests.support.training import Net, assert_same_bits
+
+
+def test_training_follows_exact_training(ranks):
+    def work():
+        exact, *rounded = (
+            train_steps(*quantized_net(n), range(20)) for n in ("none", "int8", "int4")
+        )
+        assert_follows(rounded[0], exact, 0.002)
+        assert_follows(rounded[1], exact)
+        model = Net().float()
+        optimizer = hvd.DistributedOptimizer(
+            torch.optim.SGD(model.parameters(), lr=0.05),
+            model.named_parameters(),
+            compression=hvd.Compression.int4,
+            gradient_predivide_factor=8.0,
+            groups=2,
+        )
+        rounded.append(train_steps(model, optimizer, range(20)))
+        assert_follows(rounded[2], exact)
+        return rounded
+
+    assert_same_bits(ranks("aabc").run(work))
+
+
+@pytest.mark.parametrize("op", ["average", "sum"])
+@pytest.mark.parametrize("passes", [1, 3])
+def test_gradients_below_the_smallest_level_get_through(ranks, op, passes):
+    def work():
+        weight, slope = torch.nn.Parameter(torch.zeros(64)), torch.full((64,), 0.01)
+        slope[0] = 1
+        optimizer = roundel.DistributedOptimizer(
+            torch.optim.SGD([weight], lr=1), op=op, compression=roundel.Compression.int4
+        )
+        for _ in range(60 // passes):
+            optimizer.zero_grad()
+            for _ in range(passes):
+                (weight @ slope).backward()
+            optimizer.step()
+        factor = 3 if op == "sum" else 1
+        torch.testing.assert_close(-weight / factor, 60 * slope, rtol=0, atol=passes / 7)
+
+    ranks("aab").run(work)
+
+
+def test_gradients_that_no_step_uses_leave_no_trace(ranks):
+    def work():
+        expected = train_steps(*quantized_net(), range(8))
+        model, optimizer = quantized_net()
+        clearings = [optimizer.zero_grad, model.zero_grad, lambda: model.zero_grad(False)]
+        for step in range(8):
+            model.zero_grad()
+            (own_loss(model, 99) * [1e30, torch.nan][step % 2]).backward()
+            clearings[step % 3]()
+            own_loss(model, step).backward()
+            optimizer.step()
+        assert torch.equal(weights_of(model), expected)
+
+    ranks("aab").run(work)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_gradscaler_skips_on_every_rank_and_training_goes_on(ranks, fused):
+    assert_same_bits(ranks("aab").run(train_through_overflows, fused))
+
+
+def test_ranks_may_run_out_of_data(ranks):
+    def work():
+        def run(name):
+            model, optimizer = quantized_net(name)
+            train_steps(model, optimizer, range([3, 9, 6, 3][roundel.rank()]))
+            roundel.join()
+            return train_steps(model, optimizer, range(9, 12))
+
+        assert_follows(weights := run("int8"), run("none"), 0.005)
+        return weights
+
+    assert_same_bits(ranks("aabc").run(work))
+
+
+def test_each_rank_keeps_its_own_residual(ranks):
+    def work():
+        expected = train_steps(*quantized_net(), range(6))
+        model, optimizer = quantized_net()
+        train_steps(model, optimizer, range(2))
+        roundel.broadcast_optimizer_state(optimizer, 0)
+        state = roundel.elastic.TorchState(model, optimizer)
+        train_steps(model, optimizer, range(50, 53))
+        state.restore()
+        state.sync()
+        train_steps(model, optimizer, range(2, 4))
+        torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+        saved = torch.load(io.BytesIO(file.getvalue()))
+
+        def resume(state):
+            model, optimizer = quantized_net()
+            model.load_state_dict(saved[0])
+            optimizer.load_state_dict(state)
+            return train_steps(model, optimizer, range(4, 6))
+
+        assert torch.equal(resume(saved[1]), expected)
+        assert_follows(resume(roundel.broadcast_object(saved[1])), expected, 0.1)
+        newer = copy.deepcopy(saved[1])
+        next(iter(newer["per_rank"]["residuals"].values()))["version"] = 2
+        with pytest.raises(ValueError, match="has version 2"):
+            resume(newer)
+
+    ranks("aab").run(work)
+
+
+def test_adasum_is_refused(alone):
+    with pytest.raises(ValueError, match="int8 needs op=Average or op=Sum"):
+        quantized_net("int8", op=roundel.Adasum)
