@@ -23,7 +23,7 @@ def raise_limit(ranks: int) -> None:
 def require(count: int) -> None:
     """Raise OSError unless `count` more files can be opened.
 
-    PyTorch's store and Gloo accept connections in threads of their own, which report no failure.
+    The store and Gloo accept connections in threads of their own, which report no failure.
     """
     if (
         0

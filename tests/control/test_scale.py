@@ -75,7 +75,7 @@ def test_eight_times_the_ranks_cost_the_busiest_little_more(size):
     for figures in (small, large):
         assert figures["control connections of a rank that is no leader"] == 1
         assert figures["control connections of the busiest leader"] <= 24
-        assert figures["store requests of a rank"] == 4
+        assert figures["store requests of a rank"] == 3
     for unit in ("messages", "bytes"):
         for name, most in [
             ("start-up, busiest rank", 8),

@@ -1,5 +1,4 @@
 import contextlib
-import itertools
 import os
 
 import torch
@@ -7,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import roundel
+from roundel._bench.timing import pytorch_store
 
 
 def value(rank, *shape):
@@ -15,11 +15,9 @@ def value(rank, *shape):
 
 
 @contextlib.contextmanager
-def default_group(backend, _count=itertools.count()):  # noqa: B008
-    """torch.distributed among the ranks of the running job, through the test's store."""
-    host, port = (os.environ[f"ROUNDEL_GLOO_RENDEZVOUS_{part}"] for part in ("ADDR", "PORT"))
-    prefix = roundel.broadcast_object(f"{os.getpid()}/{next(_count)}")
-    store = dist.PrefixStore(prefix, dist.TCPStore(host, int(port)))
+def default_group(backend):
+    """torch.distributed among the ranks of the running job."""
+    store = pytorch_store()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group(backend, store=store, rank=roundel.rank(), world_size=roundel.size())
     try:

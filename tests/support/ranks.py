@@ -10,7 +10,6 @@ import io
 import marshal
 import multiprocessing
 import os
-import socket
 import sys
 import time
 import traceback
@@ -20,10 +19,10 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 import torch
-import torch.distributed as dist
 
 import roundel
 from roundel._exits import describe_exit
+from roundel._rendezvous import stores
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", __name__])
@@ -113,15 +112,7 @@ class Job:
         self.workers = workers
         self.size = len(workers)
         self.healthy = True
-        listener = socket.create_server((address, 0))
-        port = listener.getsockname()[1]
-        self.store = dist.TCPStore(
-            address,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
+        self.store, port = stores.serve(address)
         common = {"size": self.size, "gloo_rendezvous_addr": address, "gloo_rendezvous_port": port}
         common |= {"start_timeout": 120} | settings
         everyone = [

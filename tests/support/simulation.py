@@ -1,10 +1,9 @@
 """Many ranks in one process: the real control code, with queues in place of sockets."""
 
+import contextlib
 import queue
 import threading
 from collections import Counter, defaultdict
-
-import torch.distributed as dist
 
 from roundel._control.connecting import meet
 from roundel._control.mailbox import Mailbox
@@ -13,6 +12,7 @@ from roundel._control.tree import Tree
 from roundel._engine.engine import Activity
 from roundel._health.stalls import Stalls
 from roundel._job.transports import share_problems
+from roundel._rendezvous import stores
 from roundel._rendezvous.ranks import RankTable, own_info
 from roundel._rendezvous.rendezvous import Rendezvous
 from roundel._settings import Settings
@@ -110,19 +110,6 @@ class Simulation:
                 parts[rank].handle(event)
 
 
-class CountingStore:
-    def __init__(self, store, rank, traffic):
-        self._store, self._rank, self._traffic = store, rank, traffic
-
-    def __getattr__(self, name):
-        def request(*arguments):
-            answer = getattr(self._store, name)(*arguments)
-            self._traffic.add(_length([arguments, answer]), self._rank)
-            return answer
-
-        return request
-
-
 def _length(value):
     if isinstance(value, list | tuple):
         return sum(map(_length, value))
@@ -133,36 +120,30 @@ class _Unanswered(Exception):
     pass
 
 
-class _StoreLeftEarly(CountingStore):
-    def wait(self, keys, timeout):
-        raise _Unanswered
-
-
 def rendezvous_traffic(table):
     """The store's requests from rank 1, and from rank 0, which is made to come last.
 
     Every rank that is not the last makes the same ones, so the others only sign in.
     """
-    store, size, traffic = dist.HashStore(), len(table.infos), Traffic()
+    (store, _), size, traffic = stores.serve("127.0.0.1"), len(table.infos), Traffic()
+
+    def arrive(rank, traffic, before_waiting):
+        def request(method, *arguments):
+            if method == "get":
+                before_waiting()
+            answer = store.request(method, *arguments)
+            traffic.add(_length([arguments, answer]), rank)
+            return answer
+
+        meet(Rendezvous(rank, size, stores.Store(request)), table.infos[rank], 60)
+
+    def leave():
+        raise _Unanswered
+
     for rank in range(2, size):
-        try:
-            meet(
-                Rendezvous(rank, size, _StoreLeftEarly(store, rank, Traffic())),
-                table.infos[rank],
-                60,
-            )
-        except _Unanswered:
-            continue
-
-    def arrive(rank):
-        meet(Rendezvous(rank, size, CountingStore(store, rank, traffic)), table.infos[rank], 60)
-
-    class LastToCome(CountingStore):
-        def wait(self, keys, timeout):
-            arrive(0)
-            traffic.add(_length(keys), 1)
-
-    meet(Rendezvous(1, size, LastToCome(store, 1, traffic)), table.infos[1], 60)
+        with contextlib.suppress(_Unanswered):
+            arrive(rank, Traffic(), leave)
+    arrive(1, traffic, lambda: arrive(0, traffic, lambda: None))
     return traffic
 
 

@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping
 import torch
 import torch.distributed as dist
 
-from roundel._collectives.objects import allgather_object
+from roundel._collectives.objects import allgather_object, broadcast_object
 from roundel._collectives.verbs import moving, reducing
 from roundel._job.lifecycle import current_job, device
-from roundel._rendezvous.addresses import interface_of
+from roundel._rendezvous.addresses import interface_of, listen
+
+_served: list[dist.Store] = []  # Peers may still read one when rank 0 has destroyed its group.
 
 Contenders = Mapping[str, Callable[[], object]]
 
@@ -56,10 +58,25 @@ def take_turns(
     return times
 
 
+def pytorch_store() -> dist.Store:
+    """A new TCPStore for the job's ranks, which rank 0 serves on the job's interface alone."""
+    rendezvous = current_job("pytorch_store()").rendezvous
+    if rendezvous.rank:
+        return dist.TCPStore(*broadcast_object(None))
+    listener = listen(rendezvous.address)
+    place = rendezvous.address, listener.getsockname()[1]
+    store = dist.TCPStore(
+        *place, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    broadcast_object(place)
+    _served.append(store)
+    return store
+
+
 def start_gloo(backend: str = "gloo") -> None:
     """Make torch.distributed's default group among the job's ranks, with Gloo on its interface."""
     rendezvous = current_job("start_gloo()").rendezvous
-    store = dist.PrefixStore("peer", rendezvous.store) if rendezvous.store else dist.HashStore()
+    store = pytorch_store()
     os.environ["GLOO_SOCKET_IFNAME"] = interface_of(rendezvous.address)
     dist.init_process_group(backend, store=store, rank=rendezvous.rank, world_size=rendezvous.size)
 

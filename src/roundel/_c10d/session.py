@@ -18,6 +18,7 @@ from roundel._exits import at_exit
 from roundel._job.job import Job
 from roundel._rendezvous import stores
 from roundel._rendezvous.rendezvous import Rendezvous, choose_address
+from roundel._rendezvous.stores import Store, pytorch
 from roundel._settings import Settings
 
 # Rank 0 serves these. If one closed with its group, a peer that is already forming the next group
@@ -28,16 +29,17 @@ _kept_stores: dict[int, dist.Store] = {}
 class Session:
     def __init__(self, options: Any) -> None:
         """Every rank of the group that PyTorch's `options` describe calls this."""
-        store, rank, size = options.store, options.group_rank, options.group_size
+        store, rank, size = pytorch.wrap(options.store), options.group_rank, options.group_size
         timeout = options.timeout.total_seconds()
         settings = dataclasses.replace(Settings.from_environment(), start_timeout=timeout)
         _log.configure(settings)
         # A store may outlive a group, so a later one must not see this one's keys.
-        store = dist.PrefixStore(str(store.add(f"generation/{rank}", 1)), store)
+        store = store.under(store.add(f"generation/{rank}", 1))
         master = os.environ.get("MASTER_ADDR")
         interface = settings.gloo_iface or os.environ.get("GLOO_SOCKET_IFNAME")
         address = choose_address(store, master, rank, range(size), interface, timeout)
-        endings = None if options.global_ranks_in_group else _endings(store, rank, size, settings)
+        is_subgroup = bool(options.global_ranks_in_group)
+        endings = None if is_subgroup else _endings(options.store, rank, size, settings)
         self.job = Job(Rendezvous(rank, size, store, address, endings), settings)
         self.world = _as_set(self.job.world)
         self._opened: Counter[str] = Counter()
@@ -76,7 +78,7 @@ def _as_set(engine: Engine) -> ProcessSet:
     return members
 
 
-def _endings(store: dist.Store, rank: int, size: int, settings: Settings) -> dist.Store | None:
+def _endings(store: dist.Store, rank: int, size: int, settings: Settings) -> Store | None:
     """Where Roundel's launcher says how ranks ended, if the group's ranks are those of its job."""
     host, port = settings.gloo_rendezvous_addr, settings.gloo_rendezvous_port
     if not (host and port) or (settings.rank, settings.size) != (rank, size) or settings.elastic:
@@ -85,5 +87,4 @@ def _endings(store: dist.Store, rank: int, size: int, settings: Settings) -> dis
         store = store.underlying_store
     if isinstance(store, dist.TCPStore) and str(store.port) == os.environ.get("MASTER_PORT"):
         _kept_stores[store.port] = store
-    launchers = stores.connect(host, port, settings.start_timeout, "the launcher")
-    return dist.PrefixStore("roundel/ended", launchers)
+    return stores.connect(host, port, settings.start_timeout, "the launcher").under("roundel/ended")

@@ -57,7 +57,7 @@ def run_function(
     try:
         with WorkerPool(options) as pool:
             keys = [task.result_key(worker) for worker in _run(pool, command, publish)]
-            if absent := [rank for rank, key in enumerate(keys) if not pool.store.check([key])]:
+            if absent := [rank for rank, key in enumerate(keys) if not pool.store.get(key)]:
                 raise LaunchError(
                     f"The function did not return on {name_ranks(absent)}: it exited."
                 )

@@ -1,6 +1,5 @@
 """Finds this process's rank and its job's store, whichever launcher started it."""
 
-import ctypes
 import functools
 import hashlib
 import operator
@@ -10,13 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch.distributed as dist
-
 from roundel._rendezvous import addresses, launchers, over_mpi, stores
 from roundel._rendezvous.launchers import Launch
 from roundel._rendezvous.locator import StoreLocator
 from roundel._rendezvous.polling import attempts
 from roundel._rendezvous.rendezvous import Rendezvous, choose_address
+from roundel._rendezvous.stores import Store, pytorch
 from roundel._settings import Settings
 
 
@@ -24,10 +22,10 @@ from roundel._settings import Settings
 class _Connection:
     """A store at which some ranks meet at each `init()`, and the address that this rank uses."""
 
-    store: dist.Store
+    store: Store
     address: str
     communicator: Any = None
-    endings: dist.Store | None = None
+    endings: Store | None = None
 
 
 # Kept until the process ends, since a rank that serves a store may shut down before its peers.
@@ -90,7 +88,7 @@ def _find(settings: Settings, launch: Launch, members: Sequence[int]) -> Rendezv
     return Rendezvous(
         position,
         len(members),
-        dist.PrefixStore(f"{name}/{number}", connection.store),
+        connection.store.under(f"{name}/{number}"),
         connection.address,
         connection.endings,
         worker=None if list(members) == list(range(len(members))) else str(launch.rank),
@@ -119,9 +117,9 @@ def _to_launcher(launch: Launch, interface: str | None, timeout: float, pid: int
     host, port = launch.store
     store = stores.connect(host, port, timeout, "the launcher")
     return _Connection(
-        dist.PrefixStore("roundel", store),
+        store.under("roundel"),
         addresses.towards(host, interface),
-        endings=dist.PrefixStore("roundel/ended", store),
+        endings=store.under("roundel/ended"),
     )
 
 
@@ -133,8 +131,7 @@ def _open(settings: Settings, launch: Launch, members: Sequence[int], name: str)
         store, host = over_mpi.share_store(data_comm, settings)
     elif launch.store:
         host, port = launch.store
-        shared = stores.connect(host, port, timeout, launch.launcher)
-        shared = dist.PrefixStore(f"roundel/{name}", shared)
+        shared = pytorch.connect(host, port, timeout, launch.launcher).under(f"roundel/{name}")
         store = _unused_part(shared, launch.rank, members, timeout)
     elif launch.one_host or launch.hosts:
         locator = StoreLocator(launch, members, settings)
@@ -147,8 +144,8 @@ def _open(settings: Settings, launch: Launch, members: Sequence[int], name: str)
 
 
 def _unused_part(
-    store: dist.Store, rank: int, members: Sequence[int], timeout: float
-) -> dist.Store:
+    store: Store, rank: int, members: Sequence[int], timeout: float
+) -> Store:
     """A part of torchrun's store that no earlier attempt at this job has written to.
 
     The store outlives restarts, and hosts count those differently. So each rank publishes a new
@@ -158,25 +155,16 @@ def _unused_part(
     store.set(f"token/{rank}", token)
     for waited in attempts(timeout):
         if rank == leader:
-            absent = [peer for peer in absent if not store.check([f"{token}/here/{peer}"])]
+            absent = [peer for peer in absent if not store.get(f"{token}/here/{peer}")]
             if not absent:
-                return dist.PrefixStore(token, store)
+                return store.under(token)
             for peer in absent:
-                if store.check([f"token/{peer}"]):
-                    store.set(f"answer/{store.get(f'token/{peer}').decode()}", token)
-        elif stores.wait(store, f"answer/{token}", waited, timeout):
-            token = store.get(f"answer/{token}").decode()
-            store.set(f"{token}/here/{rank}", "")
-            return dist.PrefixStore(token, store)
+                if theirs := store.get(f"token/{peer}"):
+                    store.set(f"answer/{theirs}", token)
+        elif answer := stores.wait(store, f"answer/{token}", waited, timeout):
+            store.set(f"{answer}/here/{rank}", "yes")
+            return store.under(answer)
     raise stores.late(absent if rank == leader else [leader], timeout)
 
 
-def _after_fork() -> None:
-    for (
-        connection
-    ) in _connections.values():  # Destroying a store's server would join a thread that is gone.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
-    _connections.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_connections.clear)

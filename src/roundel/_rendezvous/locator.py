@@ -17,8 +17,6 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch.distributed as dist
-
 from roundel import _descriptors
 from roundel._errors import StartupError
 from roundel._log import log
@@ -47,7 +45,7 @@ class StoreLocator:
         if launch.port and launch.port < 2**16 and len(members) == launch.size:
             self._ports.append(launch.port)
 
-    def lead(self) -> tuple[dist.Store, str]:
+    def lead(self) -> tuple[stores.Store, str]:
         """Serve the store, and return it and its address once every member has been told.
 
         Ranks of this host wait for their answer until it is known whether loopback will do.
@@ -108,7 +106,7 @@ class StoreLocator:
         caller.close()
         return None
 
-    def follow(self) -> tuple[dist.Store, str]:
+    def follow(self) -> tuple[stores.Store, str]:
         """Wait for the leader, and return its store and the store's address."""
         launch, leader, warned = self._launch, self._members[0], False
         names = launch.hosts[:1] if launch.ordered and leader == 0 else launch.hosts

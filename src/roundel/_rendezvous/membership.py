@@ -9,10 +9,7 @@ import json
 import os
 from typing import TypedDict
 
-import torch.distributed as dist
-
 from roundel._rendezvous import addresses, launchers, stores
-from roundel._rendezvous.polling import attempts
 from roundel._rendezvous.rendezvous import Rendezvous
 from roundel._settings import Settings
 
@@ -58,7 +55,7 @@ class Membership:
         self._founder = False  # It had a place in the first generation, so its values may serve.
         self._worker = worker
         store = stores.connect(host, port, settings.start_timeout, "the launcher")
-        self._store = dist.PrefixStore(PREFIX, store)
+        self._store = store.under(PREFIX)
         self._address = addresses.towards(host, settings.gloo_iface)
         self._calls = self._generation = 0
         self.silent: list[int] = []
@@ -73,10 +70,9 @@ class Membership:
         with stores.in_use("The launcher"):
             self._store.set(call_key(self._worker, self._calls), json.dumps(call))
             self._store.add(CALLS, 1)
-            for _ in attempts():  # The launcher keeps the time limit.
-                if self._store.check([answer]):
-                    break
-            place: Place | None = json.loads(self._store.get(answer))
+            while not (text := self._store.get(answer, wait=1)):
+                pass  # The launcher keeps the time limit.
+        place: Place | None = json.loads(text)
         if place is None:
             raise SystemExit(0)
         self._generation, self.silent = place["generation"], []
@@ -84,9 +80,9 @@ class Membership:
         return Rendezvous(
             place["rank"],
             place["size"],
-            dist.PrefixStore(str(self._generation), self._store),
+            self._store.under(self._generation),
             self._address,
-            dist.PrefixStore(endings_prefix(self._generation), self._store),
+            self._store.under(endings_prefix(self._generation)),
             slot=place["slot"],
             continues=self._generation > 1,
         )

@@ -5,8 +5,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch.distributed as dist
-
 from roundel import _exits
 from roundel._errors import StartupError
 from roundel._rendezvous import stores
@@ -78,7 +76,7 @@ def require_threads() -> None:
         )
 
 
-def share_store(comm: Any, settings: Settings) -> tuple[dist.Store, str]:
+def share_store(comm: Any, settings: Settings) -> tuple[stores.Store, str]:
     """A new store that the first rank of `comm` serves, and its address."""
     hosts = comm.gather(HostInfo.own())
     store = answer = None

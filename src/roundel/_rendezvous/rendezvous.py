@@ -11,11 +11,10 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
 from roundel._errors import PeerLostError, StartupError
 from roundel._rendezvous import stores
 from roundel._rendezvous.addresses import HostInfo
+from roundel._rendezvous.stores import Store
 
 T = TypeVar("T")
 _CHECKS_AT_ONCE = 4
@@ -25,11 +24,11 @@ _CHECKS_AT_ONCE = 4
 class Rendezvous:
     rank: int
     size: int
-    store: dist.Store | None = None  # Empty, and this job's alone. None for a rank on its own.
+    store: Store | None = None  # Empty, and this job's alone. None for a rank on its own.
     address: str = "127.0.0.1"  # Where this rank listens, and nowhere else.
     # A launcher that outlives the ranks sets key str(worker) here to how that process ended, as
     # words to follow "rank 3": "was killed by SIGKILL". `worker` is the rank unless given.
-    endings: dist.Store | None = None
+    endings: Store | None = None
     worker: str | None = None
     communicator: Any = None  # mpi4py's, with the same ranks, if data is to travel over MPI.
     slot: int | None = None  # In an elastic job: a local rank that lasts while others come and go.
@@ -37,13 +36,11 @@ class Rendezvous:
 
     def ending_of(self, worker: str) -> str | None:
         """How `worker` ended, if it has and the launcher says so."""
-        if self.endings and self.endings.check([worker]):
-            return self.endings.get(worker).decode(errors="replace")
-        return None
+        return self.endings.get(worker) if self.endings else None
 
 
 def swap(
-    store: dist.Store,
+    store: Store,
     topic: str,
     rank: int,
     members: Sequence[int],
@@ -59,10 +56,10 @@ def swap(
 
     def settle(kind: str, content: object) -> None:
         packed = base64.b64encode(zlib.compress(json.dumps([kind, content]).encode()))
-        store.compare_set(outcome, "", packed.decode())  # The first outcome stands.
+        store.set_default(outcome, packed.decode())  # The first outcome stands.
 
     def is_absent(member: int) -> bool:
-        return not store.check([f"{topic}/{member}"])
+        return store.get(f"{topic}/{member}") is None
 
     def successors() -> Iterator[int]:
         """Each rank looks after the absent ones that follow it, and the first that is present."""
@@ -76,10 +73,10 @@ def swap(
     with stores.in_use():
         store.set(f"{topic}/{rank}", json.dumps(value))
         if store.add(f"{topic}/count", 1) == len(members):
-            values = store.multi_get([f"{topic}/{member}" for member in members])
+            values = store.get_many([f"{topic}/{member}" for member in members])
             settle("values", [json.loads(data) for data in values])
         charges = successors()
-        while not stores.wait(store, outcome, time.monotonic() - began, timeout):
+        while not (packed := stores.wait(store, outcome, time.monotonic() - began, timeout)):
             try:
                 for member in set(itertools.islice(charges, _CHECKS_AT_ONCE)):
                     check(member)
@@ -88,14 +85,14 @@ def swap(
             if time.monotonic() - began > timeout:
                 absent = list(filter(is_absent, members))
                 settle("late", str(stores.late(absent or members, timeout)))
-        kind, content = json.loads(zlib.decompress(base64.b64decode(store.get(outcome))))
+    kind, content = json.loads(zlib.decompress(base64.b64decode(packed)))
     if kind != "values":
         raise (PeerLostError if kind == "lost" else StartupError)(content)
     return list(content)
 
 
 def choose_address(
-    store: dist.Store,
+    store: Store,
     store_host: str | None,
     rank: int,
     members: Sequence[int],

@@ -21,7 +21,7 @@ def _start(folder, nodes):
     assert os.readlink("/proc/self/ns/net") != os.readlink(f"/proc/{os.getppid()}/ns/net")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     assert [name for name, state in psutil.net_if_stats().items() if state.isup] == ["lo"]
-    # TCPStore looks up the name of its address, and even that is to stay on loopback.
+    # Even a look-up of a name is to stay on loopback.
     (resolver := Path(folder, "resolv.conf")).write_text("nameserver 127.0.0.1\n")
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     if os.path.exists("/etc/resolv.conf"):

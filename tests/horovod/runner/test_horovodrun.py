@@ -180,7 +180,7 @@ def test_only_what_was_signed_for_that_key_is_unpickled():
     store, _ = stores.serve("127.0.0.1")
     for key, key_used in [("good", "secret"), ("foreign", "other"), ("changed", "secret")]:
         signed.put(store, key, signed.dumps(key), key_used)
-    store.set("changed/0", signed.dumps("else"))
+    store.set("changed/0", store.get("good/0"))
     store.set("moved", store.get("good"))
     store.set("moved/0", store.get("good/0"))
     store.set("junk", "99 é")

@@ -4,10 +4,9 @@ import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-import torch.distributed as dist
-
 from roundel._rendezvous import membership
 from roundel._rendezvous.membership import Call, Place
+from roundel._rendezvous.stores import Store
 
 
 @dataclass
@@ -23,11 +22,11 @@ class Worker:
 class Generations:
     """`workers` are the living ones by id, oldest first. `members` has the latest ranks' ids."""
 
-    def __init__(self, store: dist.Store) -> None:
+    def __init__(self, store: Store) -> None:
         self.number = 0
         self.workers: dict[str, Worker] = {}
         self.members: list[str] = []
-        self._store = dist.PrefixStore(membership.PREFIX, store)
+        self._store = store.under(membership.PREFIX)
         self._calls_seen = self._notice = 0
 
     @property
@@ -45,9 +44,9 @@ class Generations:
             self._calls_seen = calls
             for name, worker in self.workers.items():
                 key = membership.call_key(name, worker.calls + 1)
-                if not worker.call and self._store.check([key]):
+                if not worker.call and (text := self._store.get(key)):
                     worker.calls += 1
-                    worker.call = call = json.loads(self._store.get(key))
+                    worker.call = call = json.loads(text)
                     worker.pid = call["pid"]
                     silent.update(self.members[rank] for rank in call["silent"])
                     self._tell_ending(name, "left to join the next generation")
