@@ -1,152 +1,35 @@
-"""Train one model on many processes, GPUs and hosts."""
+"""Train one model on many processes, GPUs and hosts.
 
-from roundel import _c10d, checkpoint, elastic, kvstore, nn
-from roundel._collectives.compression import Compression
-from roundel._collectives.handle import Handle, poll, synchronize
-from roundel._collectives.objects import allgather_object, broadcast_object
-from roundel._collectives.ops import Adasum, Average, Max, Min, Product, ReduceOp, Sum
-from roundel._collectives.process_set import ProcessSet, global_process_set
-from roundel._collectives.verbs.moving import (
-    allgather,
-    allgather_async,
-    alltoall,
-    alltoall_async,
-    barrier,
-    broadcast,
-    broadcast_,
-    broadcast_async,
-    broadcast_async_,
-    grouped_allgather,
-    grouped_allgather_async,
-    grouped_broadcast,
-    grouped_broadcast_,
-    grouped_broadcast_async,
-    grouped_broadcast_async_,
-)
-from roundel._collectives.verbs.reducing import (
-    allreduce,
-    allreduce_,
-    allreduce_async,
-    allreduce_async_,
-    grouped_allreduce,
-    grouped_allreduce_,
-    grouped_allreduce_async,
-    grouped_allreduce_async_,
-    grouped_reducescatter,
-    grouped_reducescatter_async,
-    reducescatter,
-    reducescatter_async,
-)
-from roundel._data import ShardSampler, average_metrics
-from roundel._errors import (
-    DeadlockError,
-    MismatchError,
-    NotInitializedError,
-    PeerLostError,
-    RoundelError,
-    StartupError,
-)
-from roundel._job.lifecycle import (
-    add_process_set,
-    cross_rank,
-    cross_size,
-    device,
-    init,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    remove_process_set,
-    shutdown,
-    size,
-)
-from roundel._job.timeline import start_timeline, stop_timeline
-from roundel._training import (
-    DistributedOptimizer,
-    broadcast_optimizer_state,
-    broadcast_parameters,
-    join,
-    keep_local,
-    loss_weight,
-)
-from roundel._version import __version__
+The public names are listed in `_api`. They load when one is first used, so that the launcher, which
+needs none of them, starts without importing PyTorch.
+"""
 
-__all__ = [
-    "Adasum",
-    "Average",
-    "Compression",
-    "DeadlockError",
-    "DistributedOptimizer",
-    "Handle",
-    "Max",
-    "Min",
-    "MismatchError",
-    "NotInitializedError",
-    "PeerLostError",
-    "ProcessSet",
-    "Product",
-    "ReduceOp",
-    "RoundelError",
-    "ShardSampler",
-    "StartupError",
-    "Sum",
-    "__version__",
-    "add_process_set",
-    "allgather",
-    "allgather_async",
-    "allgather_object",
-    "allreduce",
-    "allreduce_",
-    "allreduce_async",
-    "allreduce_async_",
-    "alltoall",
-    "alltoall_async",
-    "average_metrics",
-    "barrier",
-    "broadcast",
-    "broadcast_",
-    "broadcast_async",
-    "broadcast_async_",
-    "broadcast_object",
-    "broadcast_optimizer_state",
-    "broadcast_parameters",
-    "checkpoint",
-    "cross_rank",
-    "cross_size",
-    "device",
-    "elastic",
-    "global_process_set",
-    "grouped_allgather",
-    "grouped_allgather_async",
-    "grouped_allreduce",
-    "grouped_allreduce_",
-    "grouped_allreduce_async",
-    "grouped_allreduce_async_",
-    "grouped_broadcast",
-    "grouped_broadcast_",
-    "grouped_broadcast_async",
-    "grouped_broadcast_async_",
-    "grouped_reducescatter",
-    "grouped_reducescatter_async",
-    "init",
-    "is_initialized",
-    "join",
-    "keep_local",
-    "kvstore",
-    "local_rank",
-    "local_size",
-    "loss_weight",
-    "nn",
-    "poll",
-    "rank",
-    "reducescatter",
-    "reducescatter_async",
-    "remove_process_set",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stop_timeline",
-    "synchronize",
-]
+import importlib
+from typing import TYPE_CHECKING, Any
 
-_c10d.register()
+from roundel import _debugger, _imports
+from roundel._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from roundel._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("checkpoint", "elastic", "kvstore", "nn"):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            api = importlib.import_module(f"{__name__}._api")
+            for key in ("__all__", *api.__all__):
+                globals().setdefault(key, getattr(api, key))
+            if name in globals():
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})
+
+
+_imports.when_imported("pdb", _debugger.share_input)
+_imports.when_imported(
+    "torch.distributed", lambda _: importlib.import_module(f"{__name__}._c10d").register()
+)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -130,6 +131,33 @@ def test_ranks_may_save_on_a_signal_and_a_second_ctrl_c_does_not_wait(launch):
     job.wait_for("saving", 2)
     job.signal(signal.SIGINT)
     assert job.wait(60) == 130
+
+
+def test_ranks_that_had_to_be_killed_are_named_with_the_flag_that_gives_them_longer(launch):
+    script = "[ $RANK = 0 ] || trap '' TERM; echo ready; exec sleep 600"
+    job = launch(*RUN, "-np", 3, "--stop-timeout", 1, "sh", "-c", script)
+    job.wait_for("ready", 3)
+    job.signal(signal.SIGTERM)
+    assert job.wait() == 143
+    assert "Killing ranks 1-2, still running 1 s after SIGTERM" in job.stderr
+    assert "--stop-timeout" in job.stderr
+
+
+def test_ranks_that_exit_on_a_warning_signal_are_not_said_to_have_failed(launch):
+    script = "trap 'exit 138' USR1; echo ready; sleep 600 & wait"
+    job = launch(*RUN, "-np", 2, "sh", "-c", script)
+    job.wait_for("ready", 2)
+    job.signal(signal.SIGUSR1)
+    assert job.wait() == 138
+    assert "The job was ended by SIGUSR1" in job.stderr and "failed" not in job.stderr
+
+
+@pytest.mark.parametrize("words", [["--help"], ["run", "-np", "2", "true"]], ids=["help", "run"])
+def test_the_launcher_does_not_import_pytorch(words):
+    command = [sys.executable, "-X", "importtime", "-m", "roundel", *words]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "roundel._launch.workers" in imports
+    assert " torch" not in imports and "numpy" not in imports
 
 
 def test_ctrl_z_and_fg_reach_the_whole_job(launch, tmp_path):

@@ -48,6 +48,15 @@ def test_links_between_the_docs_lead_somewhere():
     assert all(f"docs/{page.name}" in pages[0].read_text() for page in pages[1:])
 
 
+def test_the_back_end_is_registered_when_pytorch_is_imported_later():
+    program = (
+        "import roundel, torch, torch.distributed as dist;"
+        "dist.init_process_group('roundel', store=dist.HashStore(), rank=0, world_size=1);"
+        "dist.all_reduce(x := torch.ones(1)); print(dist.get_backend(), x.item(), roundel.Sum.name)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"roundel 1.0 Sum\n"
+
+
 def test_importing_loads_no_compiler_no_launcher_and_no_other_framework():
     heavy = ["torch._dynamo", "triton", "tensorflow", "keras", "mxnet", "ray", "mpi4py", "rich"]
     heavy += ["roundel._launch"]

@@ -25,7 +25,7 @@ from roundel._exits import describe_exit
 from roundel._rendezvous import stores
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", __name__])
+_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "roundel._api", __name__])
 
 
 @dataclass

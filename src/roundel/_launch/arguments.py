@@ -71,7 +71,7 @@ def add_shared(parser: argparse.ArgumentParser) -> None:
         type=seconds,
         default=Options.stop_timeout,
         metavar="SECONDS",
-        help="how long ranks may take to end after a signal, before they are killed (10)",
+        help="how long ranks may take to end after a signal, before they are killed (30)",
     )
     add(
         "--output-filename",

@@ -44,7 +44,7 @@ class Options:
     # For the ranks, by the names of `Settings`' fields. They win over the environment.
     settings: Mapping[str, object] = field(default_factory=dict)
     torch_variables: bool = True  # RANK, MASTER_ADDR and the rest, for init_process_group.
-    stop_timeout: float = 10.0  # Between asking ranks to end and killing them.
+    stop_timeout: float = 30.0  # Between asking ranks to end and killing them.
 
     ssh_port: int | None = None
     ssh_identity_file: str | None = None

@@ -18,6 +18,8 @@ _GRACE = 3.0  # Peers of a failed rank raise within 2 s, and may have something 
 _TRACEBACK = "Traceback (most recent call last):"
 # A rank that ends with one of these has failed only because another did.
 _CONSEQUENCE = re.compile(r"\b(PeerLostError|HorovodInternalError)\b")
+# A rank that has saved a checkpoint on one of these exits with 128 + its number.
+_SAVING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _LINES_SHOWN = 60
 _MPIRUN = "mpirun"
 
@@ -133,6 +135,9 @@ def explain(failures: Sequence[Exited | HostLost], name_hosts: bool) -> LaunchEr
     status = cause.code if cause.code > 0 else 128 - cause.code
     if cause.worker == _MPIRUN:
         return LaunchError(f"The job failed: mpirun {cause.how}. The cause is above.", status)
+    if cause.code - 128 in _SAVING_SIGNALS and _TRACEBACK not in _final_error(cause):
+        name = signal.Signals(cause.code - 128).name
+        return LaunchError(f"The job was ended by {name}: rank {cause.worker} {cause.how}.", status)
     where = f" (on {cause.host})" if name_hosts else ""
     text = f"The job failed because rank {cause.worker}{where} {cause.how}."
     if cause.code == -signal.SIGKILL:

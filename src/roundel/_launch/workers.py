@@ -17,7 +17,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from roundel._errors import StartupError
+from roundel import _debugger
+from roundel._errors import StartupError, name_ranks
 from roundel._exits import describe_exit
 from roundel._launch.options import LaunchError, Options, UsageError, as_variables
 from roundel._launch.output import Console
@@ -28,6 +29,7 @@ from roundel._rendezvous import addresses, stores
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # Schedulers warn of pre-emption with these.
 _HOST_TIMEOUT = 30.0
+_READER_GRACE = 5.0
 _PAUSE_AT = 2**20  # With this much output unread, the workers are made to wait for its reader.
 _DROP_AT = 2**26  # Those that are being stopped must not wait, so output beyond this is dropped.
 # These describe the launcher's own login or machine, and would be wrong on another.
@@ -38,7 +40,7 @@ _NOT_CARRIED = re.compile(
 )
 # These would place a worker in the job, if any, that the launcher itself is a rank of.
 _OUTER = re.compile(
-    r"(ROUNDEL|HOROVOD)_(RANK|SIZE|HOSTNAME|ELASTIC|GLOO_RENDEZVOUS_.*)"
+    r"(ROUNDEL|HOROVOD)_(RANK|SIZE|HOSTNAME|ELASTIC|GLOO_RENDEZVOUS_.*|DEBUGGER_INPUT)"
     r"|TORCHELASTIC_.*|(LOCAL_|GROUP_)?RANK|(LOCAL_)?WORLD_SIZE"
 )
 
@@ -128,9 +130,10 @@ class WorkerPool:
     def _close_console(self, failed: bool) -> None:
         """A job that succeeded loses no output, however long its reader pauses.
 
-        Otherwise the reader gets half of the stop timeout, which leaves the launcher time to exit.
+        Otherwise the reader gets a few seconds, and less than the stop timeout.
         """
-        failed_at, grace = time.monotonic() if failed else math.inf, self.options.stop_timeout / 2
+        failed_at = time.monotonic() if failed else math.inf
+        grace = min(self.options.stop_timeout / 2, _READER_GRACE)
         self.console.close(lambda: time.monotonic() < min(failed_at, self._signalled_at) + grace)
         if self._signal and self.console.backlog and not failed:
             raise interruption(self._signal)
@@ -197,7 +200,9 @@ class WorkerPool:
         """Start a worker on a host that is ready. `worker` is an id that is never used again.
 
         It gets the launcher's folder and environment, the secret, and `variables`. Its output is
-        tagged with `label`. When it ends, the store's key roundel/ended/WORKER says how.
+        tagged with `label`. When it ends, the store's key roundel/ended/WORKER says how. With
+        `stdin` it reads the launcher's input. The others of this host do so only in a debugger,
+        or if that is a terminal.
         """
         connection, environment = self.hosts[host], self._environment
         if not connection.local:
@@ -207,6 +212,8 @@ class WorkerPool:
                 timeouts = {"timeout": self._host_timeout, "patience": self.settings.peer_timeout}
                 connection.order("watch", address=self.address, port=self.port, **timeouts)
         defaults = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
+        if connection.local:
+            defaults[_debugger.INPUT_VARIABLE] = f"/proc/{os.getpid()}/fd/0"
         columns = self.console.add(worker, label, digits)
         self.running[worker] = host
         connection.order(
@@ -216,7 +223,7 @@ class WorkerPool:
             folder=_working_folder(),
             variables={**defaults, **environment, **variables, SECRET_VARIABLE: self.secret},
             inherit=not connection.local,
-            stdin=connection.stdin if stdin else None,
+            stdin=connection.stdin if stdin or os.isatty(0) else None,
             columns=columns,
         )
 
@@ -240,13 +247,30 @@ class WorkerPool:
         self.console.limit_backlog(_DROP_AT)
         self.signal(number)
         self._signal_trees(signal.SIGCONT)
-        for patience in (self.options.stop_timeout, 2):
-            deadline = time.monotonic() + patience
-            while self.running and (left := deadline - time.monotonic()) > 0:
-                if self.next(left) == Interrupted(signal.SIGINT):
-                    break
+        timeout = self.options.stop_timeout
+        if self._await_exits(timeout) and self.running:
+            self.console.say(
+                f"Killing {self._name_running()}, still running {timeout:g} s after "
+                f"{signal.Signals(number).name}. If saving takes longer, raise --stop-timeout."
+            )
+        for _ in range(2):  # A process may fork while the first SIGKILL is on its way.
             if self.running:
                 self._signal_trees(signal.SIGKILL)
+                self._await_exits(1)
+
+    def _await_exits(self, timeout: float) -> bool:
+        """Wait until no worker runs. Returns False if a Ctrl-C ends the wait."""
+        deadline = time.monotonic() + timeout
+        while self.running and (left := deadline - time.monotonic()) > 0:
+            if self.next(left) == Interrupted(signal.SIGINT):
+                return False
+        return True
+
+    def _name_running(self) -> str:
+        if not all(map(str.isdecimal, self.running)):
+            return ", ".join(self.running)
+        ranks = name_ranks(map(int, self.running))
+        return ranks.replace("rank", "worker") if self.options.elasticity else ranks
 
     def note(self, text: str) -> None:
         if self.options.verbose:

@@ -143,9 +143,7 @@ def _open(settings: Settings, launch: Launch, members: Sequence[int], name: str)
     return _Connection(store, address, data_comm)
 
 
-def _unused_part(
-    store: Store, rank: int, members: Sequence[int], timeout: float
-) -> Store:
+def _unused_part(store: Store, rank: int, members: Sequence[int], timeout: float) -> Store:
     """A part of torchrun's store that no earlier attempt at this job has written to.
 
     The store outlives restarts, and hosts count those differently. So each rank publishes a new
