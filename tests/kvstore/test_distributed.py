@@ -106,7 +106,7 @@ def test_pushes_return_at_once_and_fuse(ranks):
         store.wait()
         return [value.tolist() for value in store.parameters()], passes
 
-    for values, passes in ranks(2).run(work):
+    for values, passes in ranks("ab").run(work):  # On one host, a lone push skips the executor.
         assert values == [[2] * 3] * 20
         assert sum(passes) == 20 and len(passes) <= 2
 

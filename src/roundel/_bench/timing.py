@@ -62,7 +62,7 @@ def pytorch_store() -> dist.Store:
     """A new TCPStore for the job's ranks, which rank 0 serves on the job's interface alone."""
     rendezvous = current_job("pytorch_store()").rendezvous
     if rendezvous.rank:
-        return dist.TCPStore(*broadcast_object(None))
+        return dist.TCPStore(*broadcast_object(("", 0)))
     listener = listen(rendezvous.address)
     place = rendezvous.address, listener.getsockname()[1]
     store = dist.TCPStore(
