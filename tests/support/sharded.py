@@ -9,9 +9,12 @@ from torch.nn import functional
 import roundel
 
 
-def dense_logits(features, weight, bias=None, *, cosface=None, arcface=None, scale=64.0, **_):
+def dense_logits(
+    features, weight, bias=None, *, softcap=None, cosface=None, arcface=None, scale=64.0, **_
+):
     if cosface is None and arcface is None:
-        return functional.linear(features, weight, bias)
+        logits = functional.linear(features, weight, bias)
+        return softcap * (logits / softcap).tanh() if softcap else logits
     return scale * functional.normalize(features, dim=-1) @ functional.normalize(weight).T
 
 
@@ -27,7 +30,9 @@ def dense_loss(features, labels, weight, bias=None, **options):
             cos = torch.where(angle + arc < math.pi, (angle + arc).cos(), cos - arc * math.sin(arc))
         logits = logits.scatter(1, at, scale * (cos - (cosface or 0)))
     known = {k: v for k, v in options.items() if k in ("label_smoothing", "ignore_index")}
-    return functional.cross_entropy(logits, labels, **known)
+    counted = logits[labels != options.get("ignore_index", -100)]
+    z_loss = options.get("z_loss", 0) * counted.logsumexp(1).square().mean()
+    return functional.cross_entropy(logits, labels, **known) + z_loss
 
 
 def own_rows(rows):
@@ -47,6 +52,22 @@ def assert_close(actual, expected, tolerance=1e-9):
     assert actual.shape == expected.shape
     error = (actual.detach().double() - expected.detach().to(actual.device)).norm()
     assert error <= tolerance * expected.norm() + 1e-14, f"{error} of {expected.norm()}"
+
+
+def check_embedding(words, rows, padding, seed, device="cpu"):
+    """Each rank has a loss of its own, and a shard gets the gradient of their mean."""
+    torch.manual_seed(seed)
+    dense = nn.Embedding(words, 3, padding, dtype=torch.float64).to(device)
+    layer, mine = roundel.nn.ShardedEmbedding.from_embedding(dense), own_rows(rows)
+    ids = torch.randint(words, (sum(rows), 2)).to(device)
+    outer = torch.randn(sum(rows), 2, 3, dtype=torch.float64).to(device)
+    found = layer(ids[mine])
+    assert torch.equal(found, dense(ids[mine]))
+    found.backward(outer[mine])
+    dense(ids).backward(outer / roundel.size())
+    assert_close(layer.weight.grad, dense.weight.grad[layer.shard])
+    whole = layer.to_embedding()
+    assert torch.equal(whole.weight, dense.weight) and whole.padding_idx == dense.padding_idx
 
 
 class Net(nn.Module):

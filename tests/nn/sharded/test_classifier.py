@@ -18,11 +18,17 @@ OPTIONS = [
     {"bias": True},
     {"label_smoothing": 0.1, "bias": True},
     {"ignore_index": 2},
-    {"cosface": 0.35},
+    {"softcap": 0.7, "bias": True},
+    {"z_loss": 0.1},
+    {"softcap": 2, "z_loss": 0.01, "label_smoothing": 0.1},
+    {"cosface": 0.35, "z_loss": 0.01},
     {"cosface": 0.0, "scale": 8},
     {"arcface": 0.5},
     {"arcface": 1.5, "cosface": 0.1, "label_smoothing": 0.2, "scale": 30},
 ]
+
+
+OPTIONS += [x | {"recompute": True} for x in OPTIONS if not {"cosface", "arcface"} & x.keys()]
 
 
 def problem(count, classes, width=7, bias=False, seed=0, dtype=torch.float64):
@@ -61,9 +67,9 @@ def test_loss_and_both_gradients_equal_the_dense_ones(ranks, rows):
 
 def test_random_shapes_batches_and_blocks(ranks):
     def work():
-        for seed in range(25):
+        for seed in range(40):
             draw = random.Random(seed)
-            rows = [draw.randint(1, 9), draw.randint(0, 3), draw.randint(0, 9)]
+            rows = [draw.choice([1, 9, 300]), draw.randint(0, 3), draw.randint(0, 9)]
             draw.shuffle(rows)
             options, classes = dict(draw.choice(OPTIONS)), draw.choice([2, 3, 4, 17, 131])
             options.pop("ignore_index", None)
@@ -82,6 +88,9 @@ def test_smoothing_stays_finite_with_huge_logits(ranks, rows):
         for size in (1, 1e4, 1e12):
             linear, features, labels = problem(9, 13, dtype=torch.float32)
             compare(linear, features * size, labels, rows, 1e-5, label_smoothing=0.1)
+            compare(
+                linear, features * size, labels, rows, 1e-5, label_smoothing=0.1, recompute=True
+            )
 
     ranks(len(rows)).run(work)
 
@@ -172,12 +181,13 @@ def test_sampled_negatives_keep_the_positives_on_any_number_of_ranks(ranks):
     assert ranks(3).run(lambda: work([5, 0, 7], label_smoothing=0.1)) == alone * 3
 
 
-def test_topk(ranks):
+def test_logits_and_topk(ranks):
     def work():
         for classes, k, options in [
             (13, 1, {}),
             (13, 13, {}),
             (2, 2, {}),
+            (13, 3, {"softcap": 0.5}),
             (101, 7, {"arcface": 0.5}),
         ]:
             linear, features, _ = problem(9, classes, bias=not options)
@@ -185,11 +195,14 @@ def test_topk(ranks):
                 ShardedClassifier.from_linear(linear, **options),
                 features[own_rows([4, 0, 5])],
             )
-            expected = dense_logits(mine, *linear.parameters(), **options).topk(k)
+            logits = dense_logits(mine, *linear.parameters(), **options)
+            assert_close(head.logits(mine), logits)
+            expected = logits.topk(k)
             with mock.patch.object(softmax, "block_classes", return_value=3):
                 found = head.topk(mine, k)
             assert torch.equal(found.indices, expected.indices)
             assert_close(found.values, expected.values)
+        assert head.logits(features.view(3, 3, 7)).shape == (3, 3, 101)
         assert head.topk(features[:0], 3).indices.shape == (0, 3)
         assert head.topk(features.view(3, 3, 7), 2).values.shape == (3, 3, 2)
         with pytest.raises(ValueError, match="k is 102, and must be from 1 to 101"):
@@ -237,6 +250,11 @@ def test_ranks_that_built_different_heads_are_named(ranks):
         ({"scale": float("nan")}, "scale must be"),
         ({"sample_rate": 0}, "sample_rate must be"),
         ({"arcface": 0.5, "bias": True}, "bias=False"),
+        ({"softcap": 0}, "softcap must be positive"),
+        ({"z_loss": -1e-4}, "z_loss must be"),
+        ({"softcap": 30, "cosface": 0.1}, "softcap cannot be combined"),
+        ({"recompute": False, "sample_rate": 0.1}, "recompute=False cannot"),
+        ({"recompute": "yes"}, "True, False or None"),
         ({"num_classes": 0}, "at least 1"),
     ],
 )

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import roundel
+from roundel._training.locality import locality_of
 from roundel.nn import ColumnParallelLinear, RowParallelLinear, ShardedClassifier
 from tests.support.sharded import Net, assert_same_weights, train
 
@@ -45,6 +46,26 @@ def test_from_linear_warns_that_it_cuts_a_tie(alone, caplog, tie):
     ShardedClassifier.from_linear(tied)
     (message,) = caplog.messages
     assert "unties a shared weight: the weight" in message and "Embedding" in message
+
+
+@pytest.mark.parametrize("hosts", ["a", "aaa", "aabb"])
+def test_to_linear_is_the_reverse_of_from_linear(ranks, hosts):
+    def work():
+        for kind in (ShardedClassifier, ColumnParallelLinear, RowParallelLinear):
+            for sizes in [(5, 7, True), (2, 2, False)]:
+                torch.manual_seed(0)
+                dense = nn.Linear(*sizes, dtype=torch.bfloat16)
+                dense.weight.requires_grad_(False)
+                layer = kind.from_linear(dense, process_set="host")
+                whole = layer.to_linear()
+                nn.init.zeros_(layer.weight)
+                torch.testing.assert_close(whole.state_dict(), dense.state_dict(), rtol=0, atol=0)
+                assert type(whole) is nn.Linear and not any(map(locality_of, whole.parameters()))
+                assert [x.requires_grad for x in whole.parameters()] == [False, True][
+                    : 1 + sizes[2]
+                ]
+
+    ranks(hosts).run(work)
 
 
 def test_a_layer_that_was_made_in_inference_mode_trains(alone):

@@ -1,1 +1,1 @@
-"""Kernels for softmax cross-entropy over one block of classes."""
+"""Kernels for softmax cross-entropy, over a block of classes or over a block of rows."""

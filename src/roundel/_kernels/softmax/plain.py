@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from roundel._kernels.softmax.objective import cap_, cap_slope
+
 _CPU_BLOCK_BYTES = 4 << 20  # Stays in cache between the product and the passes over it.
 _GPU_BLOCK_BYTES = 512 << 20
 
@@ -26,6 +28,7 @@ class Block(NamedTuple):
     targets: Tensor
     first: int
     scratch: Tensor | None = None  # Flat and wide. The logits go there, if it is given.
+    softcap: float | None = None  # Only the kernels of this module apply it.
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -52,12 +55,11 @@ def logits(block: Block) -> Tensor:
         out *= block.gain
     if block.bias is not None:
         out += block.bias
-    return out
+    return cap_(out, block.softcap)
 
 
-def _put_at_targets(matrix: Tensor, block: Block, values: Tensor | float) -> None:
-    """Without a boolean index, which would wait for the device."""
-    wanted = block.targets - block.first
+def put_at_targets(matrix: Tensor, wanted: Tensor, values: Tensor | float) -> None:
+    """Set each row's `wanted` column, if it has one. A boolean index would wait for the device."""
     columns = wanted.clamp(0, matrix.shape[1] - 1)
     kept = matrix.gather(1, columns[:, None])[:, 0]
     matrix.scatter_(1, columns[:, None], torch.where(columns == wanted, values, kept)[:, None])
@@ -77,7 +79,7 @@ def summarize(block: Block, with_total: bool) -> Tensor:
     """
     z = logits(block)
     total = z.sum(1) if with_total else z.new_zeros(len(z))
-    _put_at_targets(z, block, -torch.inf)
+    put_at_targets(z, block.targets - block.first, -torch.inf)
     peak = z.amax(1).clamp_(min=torch.finfo(z.dtype).min)
     return torch.stack([peak, _exp(z, peak).sum(1), total])[None]
 
@@ -89,13 +91,15 @@ def _exp(z: Tensor, peak: Tensor) -> Tensor:
 def differentiate(block: Block, terms: Tensor) -> Tensor:
     """The gradient of `features @ weight.T`, in the operands' dtype.
 
-    `terms` is [4, rows]: peak, share, floor and exact. A logit's gradient is
-    exp(logit - peak) * share - floor, and that of the target's is `exact`.
+    `terms` is [4, rows], as `Objective.of_rows` gives it.
     """
     peak, share, floor, exact = terms
-    dlogits = _exp(logits(block), peak)
+    slope = cap_slope(z := logits(block), block.softcap)
+    dlogits = _exp(z, peak)
     torch.addcmul(-floor[:, None], dlogits, share[:, None], out=dlogits)
-    _put_at_targets(dlogits, block, exact)
+    put_at_targets(dlogits, block.targets - block.first, exact)
+    if slope is not None:
+        dlogits *= slope
     if block.gain is not None:
         dlogits *= block.gain
     return dlogits.to(block.features.dtype)

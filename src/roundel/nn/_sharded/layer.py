@@ -5,18 +5,21 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from roundel._collectives import start
+from roundel._errors import name_ranks
 from roundel._log import log
 from roundel._training.internals import unshared
-from roundel._training.locality import Locality, set_locality
+from roundel._training.locality import Locality, locality_of, set_locality
 from roundel._transport.tensor_list import span_of
-from roundel.nn._sharded import clipping, seeded
+from roundel.nn._sharded import clipping, exchange, seeded
 from roundel.nn._sharded.layout import Layout, Spread
+
+Dense = TypeVar("Dense", bound=nn.Module)
 
 
 class Shard(NamedTuple):
@@ -64,46 +67,93 @@ class ShardedLayer(nn.Module):
         self.reset_parameters()
 
     @classmethod
-    @torch.inference_mode(False)
     def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
         """A layer with the weights of rank 0's `linear`. Every rank must call this.
 
-        `options` are the constructor's. The layer keeps no reference to `linear`, so it is not
-        tied to any module that shares the weights of `linear`. A warning says so.
+        The layer keeps no reference to `linear`, so it is not tied to any module that shares the
+        weights of `linear`. A warning says so.
+
+        Args:
+            linear: The dense layer, which is left as it is.
+            **options: The constructor's keyword arguments.
+
+        Raises:
+            TypeError: If `linear` is not an `nn.Linear`.
         """
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"from_linear takes an nn.Linear, not {type(linear).__name__}.")
-        device = options.pop("device", None) or linear.weight.device
-        options = {"dtype": linear.weight.dtype} | options | {"device": "meta"}
-        layer = cls(linear.in_features, linear.out_features, linear.bias is not None, **options)
+        sizes = linear.in_features, linear.out_features, linear.bias is not None
+        return cls._from_dense(linear, "from_linear", sizes, options)
+
+    @classmethod
+    @torch.inference_mode(False)
+    def _from_dense(
+        cls,
+        dense: nn.Linear | nn.Embedding,
+        what: str,
+        sizes: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> Self:
+        device = options.pop("device", None) or dense.weight.device
+        options = {"dtype": dense.weight.dtype} | options | {"device": "meta"}
+        layer = cls(*sizes, **options)
         layer.to_empty(device=device)
         for name, parameter in layer.named_parameters():
-            if (other := _tied_module(linear, name)) is not None and layer._layout.rank == 0:
+            if (other := _tied_module(dense, name)) is not None and layer._layout.rank == 0:
                 log.warning(
-                    "from_linear unties a shared weight: the %s of the nn.Linear is shared with "
-                    "%s, and %s trains a copy of its own. To keep the tie, do not shard it.",
+                    "%s unties a shared weight: the %s of the %s is shared with %s, and %s trains "
+                    "a copy of its own. To keep a tie between an embedding and a head, shard both "
+                    "and assign one's weight to the other.",
+                    what,
                     name,
+                    type(dense).__name__,
                     type(other).__name__,
                     layer._label,
                 )
-            dense = getattr(linear, name)
-            parameter.requires_grad_(dense.requires_grad)
+            whole = getattr(dense, name)
+            parameter.requires_grad_(whole.requires_grad)
             if not parameter.is_meta:
-                layer._copy_from_rank_0(name, dense.detach())
+                layer._copy_from_rank_0(name, whole.detach(), parameter)
         return layer
 
     @torch.no_grad()
-    def _copy_from_rank_0(self, name: str, dense: Tensor) -> None:
+    def _copy_from_rank_0(self, name: str, whole: Tensor, out: Tensor) -> None:
         layout, shard = self._layout, self._shards().get(name)
         for position in range(layout.size if shard else 1):
-            part = dense
+            part = whole
             if shard:
-                part = shard._replace(span=span_of(shard.length, position, layout.size)).of(dense)
+                part = shard._replace(span=span_of(shard.length, position, layout.size)).of(whole)
             if layout.job_size > 1:  # Rank 0 may be the only one that has loaded trained weights.
-                label, context = f"from_linear {name}", {"the layer": self._label}
+                label, context = f"sharding a {name}", {"the layer": self._label}
                 (part,) = start.broadcast([part], 0, name=label, context=context).wait()  # type: ignore[arg-type]
             if not shard or position == layout.position:
-                getattr(self, name).copy_(part)
+                out.copy_(part)
+
+    def to_linear(self) -> nn.Linear:
+        """An `nn.Linear` with a copy of the whole weight and bias: the reverse of `from_linear`.
+
+        All ranks that share the layer must call this, and each gets the whole. Options that
+        `nn.Linear` lacks, such as a soft cap or a margin, are not carried over.
+        """
+        sizes = self.in_features, self.out_features, self.bias is not None
+        return self._filled(nn.Linear(*sizes, device="meta"))
+
+    @torch.inference_mode(False)
+    def _filled(self, dense: Dense) -> Dense:
+        for name, parameter in self.named_parameters(recurse=False):
+            setattr(dense, name, nn.Parameter(self._whole(name), parameter.requires_grad))
+        return dense.train(self.training)
+
+    def _whole(self, name: str) -> Tensor:
+        """A new tensor with all ranks' parts of that parameter."""
+        self._layout.require_current(self._label)
+        self._check_shapes()
+        part, shard = getattr(self, name).detach(), self._shards().get(name)
+        if not shard or self._layout.size == 1:
+            return part.clone()
+        label, context = f"joining a {name}", {"the layer": self._label}
+        joined, _ = exchange.gather(part.movedim(shard.dim, 0), self._layout.shards, label, context)  # type: ignore[arg-type]
+        return joined.movedim(0, shard.dim).contiguous()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -170,11 +220,7 @@ class ShardedLayer(nn.Module):
         self._layout, self._calls = layout, 0
         for name in self._shards():
             parameter = getattr(self, name)
-            shape = self._weight_shape[: parameter.dim()]
-            dtype, parameter.grad = parameter.dtype, None
-            # Only a change of dtype makes autograd forget the shape that old graphs recorded.
-            parameter.data = parameter.new_empty(0, dtype=torch.complex64)
-            parameter.data = parameter.new_empty(shape, dtype=dtype)
+            resize_(parameter, parameter.new_empty(self._weight_shape[: parameter.dim()]))
         self._mark()
 
     def _mark(self) -> None:
@@ -186,6 +232,13 @@ class ShardedLayer(nn.Module):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         self._check_shapes(**{name: param})
+        held = None if param is None else locality_of(param)
+        if held and held.shards and held.shards.ranks != self._layout.shards.ranks:
+            raise ValueError(
+                f"{self._label} is sharded over {name_ranks(self._layout.shards.ranks or ())}, and "
+                f"this {name} over {name_ranks(held.shards.ranks or ())}. Layers that share a "
+                "parameter need the same process_set."
+            )
         super().register_parameter(name, param)
         self._mark()
 
@@ -237,12 +290,25 @@ class ShardedLayer(nn.Module):
         self._mark()
 
 
-def _tied_module(linear: nn.Linear, name: str) -> nn.Module | None:
+def resize_(parameter: Tensor, values: Tensor) -> None:
+    """Give it `values` of another shape. It stays the object that an optimizer may hold."""
+    parameter.grad = None
+    # Only a change of dtype makes autograd forget the shape that old graphs recorded.
+    parameter.data = values.new_empty(0, dtype=torch.complex64)
+    parameter.data = values
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether `module` is a `kind` that has no `forward` of its own."""
+    return isinstance(module, kind) and getattr(module.forward, "__func__", None) is kind.forward
+
+
+def _tied_module(dense: nn.Module, name: str) -> nn.Module | None:
     """Another module whose parameter is the same one, or begins in the same memory.
 
     Only the garbage collector knows all modules. Reference counts spare most searches.
     """
-    own: dict[str, Any] = linear._parameters
+    own: dict[str, Any] = dense._parameters
     if own.get(name) is None or (sys.getrefcount(own[name]) <= 2 and unshared([own[name]])):
         return None
     address = _address(own[name])

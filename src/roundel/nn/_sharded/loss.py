@@ -1,9 +1,10 @@
-"""The mean cross-entropy of logits that are spread over ranks, and never held whole.
+"""The mean cross-entropy of logits that are spread over ranks, with four matrix products.
 
-Forward keeps a few numbers for each row. Backward computes each block of logits again, so the
-weight gradient of a class is summed over the whole batch in one product and rounded once. The
-target's logit takes no part in the blocks' sums: a margin changes it, and subtracting it
-afterwards would cancel catastrophically once the model has learnt.
+Forward keeps a few numbers for each row. Backward computes the logits again, a block of classes at
+a time, so the weight gradient of a class is summed over the whole batch in one product and rounded
+once. The target's logit takes no part in the blocks' sums, since a margin changes it.
+
+`row_loss` has the way with three products, which shares `LossInputs` with this one.
 """
 
 import math
@@ -17,10 +18,12 @@ from torch.autograd.function import once_differentiable
 from roundel._collectives.process_set import global_process_set
 from roundel._kernels.softmax import plain as softmax
 from roundel._kernels.softmax.choice import kernels_for
+from roundel._kernels.softmax.objective import Objective, capped
 from roundel.nn._sharded import exchange
 from roundel.nn._sharded.layout import Layout
 
 _SMALLEST_NORM = 1e-12  # As in functional.normalize.
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # Of features, weight and bias.
 
 
 class Margin(NamedTuple):
@@ -50,11 +53,44 @@ class LossInputs(NamedTuple):
     layout: Layout
     dtype: torch.dtype  # Of the products' operands.
     targets: Tensor  # For the rows of all shards: the row of this rank's weight, or -1.
-    global_rows: int  # Of all ranks, without the ignored ones.
-    wants_features: bool  # Whether any rank needs the gradient of its features.
-    smoothing: float
+    classes: int  # Of all shards.
+    divisor: float  # Of the sum of all ranks' losses. It is usually the number of counted rows.
+    wanted: tuple[
+        bool, bool, bool
+    ]  # The gradients of any rank's features, the weight and the bias.
+    objective: Objective
     margin: Margin | None
     norms: Tensor | None  # The `class_norms`, if they are known already.
+
+    @property
+    def row_factor(self) -> float:
+        """How much a row counts in a shard's gradient, which is then averaged over its replicas."""
+        return self.layout.job_size // self.layout.size / (self.divisor or 1)
+
+    def gather_features(self, features: Tensor) -> tuple[Tensor, Sequence[int]]:
+        features = features.to(self.dtype).contiguous()
+        return exchange.gather(features, self.layout.shards, f"{self.name} features")
+
+    def mean_loss(self, total: Tensor) -> Tensor:
+        total = exchange.reduce(total, "sum", self.layout.replicas, f"{self.name} loss")
+        return total / self.divisor
+
+    def common_gradient(self, outer: Tensor) -> Tensor:
+        """Ranks may weigh the loss differently. As in data parallelism, their mean counts."""
+        self.layout.require_current(self.name)
+        name = f"gradient of {self.name} loss"
+        return exchange.reduce(outer, "average", global_process_set, name)
+
+    def sum_features_gradient(self, part: Tensor | None, rows: Sequence[int]) -> Tensor | None:
+        """The gradient of this rank's features, from each shard's `part` of that of all rows."""
+        if part is None:
+            return None
+        return exchange.sum_own_rows(part, rows, self.layout.shards, f"gradient of {self.name}")
+
+
+def gradient_dtype(weight: Tensor) -> torch.dtype:
+    """It is float32 for a 16-bit weight that has a master weight."""
+    return (weight.grad_dtype if weight.is_leaf else None) or weight.dtype
 
 
 def class_norms(weight: Tensor) -> Tensor:
@@ -78,8 +114,9 @@ class Logits:
         bias: Tensor | None,
         scale: float | None,
         norms: Tensor | None = None,
+        softcap: float | None = None,
     ) -> None:
-        self.features, self.weight = features, weight
+        self.features, self.weight, self.softcap = features, weight, softcap
         self.wide = softmax.wide(features.dtype)
         self.bias = None if bias is None else bias.to(self.wide).contiguous()
         self.gain, self.norms = None, norms
@@ -97,7 +134,12 @@ class Logits:
             span = slice(first, first + step)
             weight = self.weight[span].to(self.features.dtype)
             gain, bias = (None if x is None else x[span] for x in (self.gain, self.bias))
-            yield span, softmax.Block(self.features, weight, gain, bias, targets, first, scratch)
+            yield (
+                span,
+                softmax.Block(
+                    self.features, weight, gain, bias, targets, first, scratch, self.softcap
+                ),
+            )
 
     def at(self, targets: Tensor) -> Tensor:
         """One logit for each row, which means nothing where the target is -1."""
@@ -107,13 +149,13 @@ class Logits:
         logit = (self.features.to(self.wide) * rows).sum(1)
         if self.gain is not None:
             logit *= self.gain[targets]
-        return logit if self.bias is None else logit + self.bias[targets]
+        return capped(logit if self.bias is None else logit + self.bias[targets], self.softcap)
 
 
 def _loss_and_terms(logits: Logits, inputs: LossInputs) -> tuple[Tensor, Tensor]:
     """The sum of the rows' losses, and the terms from which `differentiate` finds its gradient."""
-    kernels = kernels_for(logits.features)
-    shards, smoothing, parts = inputs.layout.shards, inputs.smoothing, []
+    kernels = kernels_for(logits.features, logits.softcap)
+    shards, smoothing, parts = inputs.layout.shards, inputs.objective.smoothing, []
     for _, block in logits.blocks(kernels.block_classes(logits.features), inputs.targets):
         parts.append(kernels.summarize(block, smoothing > 0))
         if len(parts) > 32:  # Merge them, or their memory grows with rows times classes.
@@ -129,13 +171,9 @@ def _loss_and_terms(logits: Logits, inputs: LossInputs) -> tuple[Tensor, Tensor]
     peak = exchange.reduce(joined[:, 0].amax(0), "max", shards, f"{inputs.name} peaks")
     sums = torch.stack([*_sums(joined, peak), target.where(own, 0), zero + len(logits.weight)])
     others, total, target, classes = exchange.reduce(sums, "sum", shards, f"{inputs.name} sums")
-    mass = others + (target - peak).exp()
-    losses, floor, exact = mass.log() + (peak - target), zero, -others / mass
-    if smoothing:
-        losses += smoothing * (target - total / classes)
-        floor = smoothing / classes
-        exact += smoothing - floor
-    return losses.sum(), torch.stack([peak, 1 / mass, floor, exact * slope])
+    losses, terms = inputs.objective.of_rows(peak, others, total, target, classes)
+    terms[3] *= slope
+    return losses.sum(), terms
 
 
 def _sums(parts: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
@@ -143,15 +181,13 @@ def _sums(parts: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
     return (parts[:, 1] * (parts[:, 0] - peak).exp()).sum(0), parts[:, 2].sum(0)
 
 
-def _gradients(
-    logits: Logits, targets: Tensor, terms: Tensor, wanted: Sequence[bool]
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Of features (this shard's share of it), weight and bias, where `wanted`."""
-    features, weight, kernels = logits.features, logits.weight, kernels_for(logits.features)
+def _gradients(logits: Logits, targets: Tensor, terms: Tensor, wanted: Sequence[bool]) -> Gradients:
+    """That of the features is only this shard's part of it."""
+    features, weight = logits.features, logits.weight
+    kernels = kernels_for(features, logits.softcap)
     new = weight.new_empty if len(features) else weight.new_zeros
-    dtype = weight.grad_dtype if weight.is_leaf else None  # Float32, with master weights.
     of_features = torch.zeros_like(features, dtype=logits.wide) if wanted[0] else None
-    of_weight = new(weight.shape, dtype=dtype) if wanted[1] else None
+    of_weight = new(weight.shape, dtype=gradient_dtype(weight)) if wanted[1] else None
     of_bias = new(len(weight), dtype=logits.wide) if wanted[2] else None
     for span, block in logits.blocks(kernels.block_classes(features), targets):
         dlogits = kernels.differentiate(block, terms)
@@ -177,35 +213,27 @@ class CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, inputs: LossInputs
     ) -> Any:
-        layout, scale = inputs.layout, inputs.margin.scale if inputs.margin else None
+        scale = inputs.margin.scale if inputs.margin else None
         with torch.autocast(weight.device.type, enabled=False):
-            features = features.to(inputs.dtype).contiguous()
-            features, rows = exchange.gather(features, layout.shards, f"{inputs.name} features")
-            logits = Logits(features, weight, bias, scale, inputs.norms)
+            features, rows = inputs.gather_features(features)
+            logits = Logits(features, weight, bias, scale, inputs.norms, inputs.objective.softcap)
             total, terms = _loss_and_terms(logits, inputs)
         ctx.inputs, ctx.rows, ctx.scale = inputs, rows, scale
         ctx.save_for_backward(features, weight, bias, logits.norms, terms)
-        return (
-            exchange.reduce(total, "sum", layout.replicas, f"{inputs.name} loss")
-            / inputs.global_rows
-        )
+        return inputs.mean_loss(total)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, outer: Tensor) -> Any:
         inputs: LossInputs = ctx.inputs
-        layout, name = inputs.layout, f"gradient of {inputs.name}"
-        layout.require_current(inputs.name)
+        outer = inputs.common_gradient(outer)
         features, weight, bias, norms, terms = ctx.saved_tensors
-        # Ranks may weigh the loss differently. As in data parallelism, their mean counts.
-        outer = exchange.reduce(outer, "average", global_process_set, f"{name} loss")
         terms = terms.clone()
-        terms[1:] *= outer * (layout.job_size // layout.size / max(inputs.global_rows, 1))
-        wanted = inputs.wants_features, *ctx.needs_input_grad[1:3]
+        terms[1:] *= outer * inputs.row_factor
         with torch.autocast(weight.device.type, enabled=False):
-            logits = Logits(features, weight, bias, ctx.scale, norms)
-            of_features, of_weight, of_bias = _gradients(logits, inputs.targets, terms, wanted)
+            logits = Logits(features, weight, bias, ctx.scale, norms, inputs.objective.softcap)
+            of_features, *others = _gradients(logits, inputs.targets, terms, inputs.wanted)
         if of_features is not None:
-            of_features *= layout.size
-            of_features = exchange.sum_own_rows(of_features, ctx.rows, layout.shards, name)
-        return of_features if ctx.needs_input_grad[0] else None, of_weight, of_bias, None
+            of_features *= inputs.layout.size
+        of_features = inputs.sum_features_gradient(of_features, ctx.rows)
+        return of_features if ctx.needs_input_grad[0] else None, *others, None

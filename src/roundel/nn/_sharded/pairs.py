@@ -19,7 +19,9 @@ from roundel._transport.tensor_list import even_counts
 Collective = Callable[[Tensor], Tensor]
 
 
-class _Pair(torch.autograd.Function):
+class Pair(torch.autograd.Function):
+    """Applies the collective `forward`, whose gradient is the collective `backward`."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forward: Collective, backward: Collective) -> Tensor:
         ctx.reverse = backward, forward
@@ -27,7 +29,7 @@ class _Pair(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return _Pair.apply(gradient, *ctx.reverse), None, None
+        return Pair.apply(gradient, *ctx.reverse), None, None
 
 
 def _same(tensor: Tensor) -> Tensor:
@@ -65,7 +67,7 @@ def _paired(
 ) -> Tensor:
     if len(process_set._require(what).ranks) == 1:
         return tensor
-    return _Pair.apply(tensor, forward, backward)
+    return Pair.apply(tensor, forward, backward)
 
 
 @eager
