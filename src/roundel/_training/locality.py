@@ -31,6 +31,13 @@ def set_locality(parameter: Tensor, locality: Locality) -> None:
     _marked[parameter] = locality
 
 
+def clear_locality(parameter: Tensor) -> None:
+    """Make it an ordinary parameter again."""
+    global changes
+    changes += 1
+    del parameter._roundel_locality, _marked[parameter]  # type: ignore[attr-defined]
+
+
 def locality_of(parameter: Tensor) -> Locality | None:
     """None for an ordinary parameter, of which every rank has a replica."""
     return getattr(parameter, "_roundel_locality", None)

@@ -8,6 +8,7 @@ from roundel.nn._placement.recording import placement_report
 from roundel.nn._placement.report import PlacementReport
 from roundel.nn._sharded.classifier import ShardedClassifier
 from roundel.nn._sharded.clipping import clip_grad_norm_
+from roundel.nn._sharded.embedding import ShardedEmbedding
 from roundel.nn._sharded.linear import ColumnParallelLinear, RowParallelLinear
 from roundel.nn._sharded.pairs import (
     copy_to_shards,
@@ -15,6 +16,7 @@ from roundel.nn._sharded.pairs import (
     reduce_from_shards,
     split_to_shards,
 )
+from roundel.nn._sharded.vocabulary.convert import shard_vocabulary, unshard_vocabulary
 
 __all__ = [
     "ColumnParallelLinear",
@@ -22,6 +24,7 @@ __all__ = [
     "PlacementReport",
     "RowParallelLinear",
     "ShardedClassifier",
+    "ShardedEmbedding",
     "SyncBatchNorm",
     "clip_grad_norm_",
     "copy_to_shards",
@@ -31,5 +34,7 @@ __all__ = [
     "place",
     "placement_report",
     "reduce_from_shards",
+    "shard_vocabulary",
     "split_to_shards",
+    "unshard_vocabulary",
 ]

@@ -1,5 +1,8 @@
 """Random matrices of which any part can be drawn without drawing the rest."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -15,6 +18,16 @@ def draw_seed() -> int:
 def fill_uniform(
     out: Tensor, seed: int, width: int, rows: range, columns: range, low: float, high: float
 ) -> None:
+    fill(out, seed, width, rows, columns, functools.partial(_uniform, low, high))
+
+
+def _uniform(low: float, high: float, tile: Tensor, generator: torch.Generator) -> None:
+    tile.uniform_(low, high, generator=generator)
+
+
+def fill(
+    out: Tensor, seed: int, width: int, rows: range, columns: range, draw: Callable[..., object]
+) -> None:
     """Set `out` to those rows and columns of the seed's matrix, which has `width` columns."""
     across = min(width, _TILE_COLUMNS)
     down, tiles_across = _TILE_ELEMENTS // across, -(-width // across)
@@ -23,7 +36,7 @@ def fill_uniform(
     for i, rows_in_tile, rows_in_out in _overlaps(rows, down):
         for j, columns_in_tile, columns_in_out in _overlaps(columns, across):
             generator.manual_seed(seed + i * tiles_across + j)
-            tile.uniform_(low, high, generator=generator)
+            draw(tile, generator=generator)
             out[rows_in_out, columns_in_out] = tile[rows_in_tile, columns_in_tile]
 
 
