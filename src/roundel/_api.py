@@ -37,7 +37,7 @@ from roundel._collectives.verbs.reducing import (
     reducescatter,
     reducescatter_async,
 )
-from roundel._data import ShardSampler, average_metrics
+from roundel._data import DataLoader, ShardSampler, average_metrics
 from roundel._errors import (
     DeadlockError,
     MismatchError,
@@ -76,6 +76,7 @@ __all__ = [
     "Adasum",
     "Average",
     "Compression",
+    "DataLoader",
     "DeadlockError",
     "DistributedOptimizer",
     "Handle",

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sized
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Sampler
@@ -33,17 +34,17 @@ class ShardSampler(Sampler[int]):
         if not isinstance(dataset, Sized):
             raise TypeError(
                 f"ShardSampler needs a data set with a length, and {type(dataset).__name__} has "
-                "none. Split a stream by rank() and size() inside the data set instead."
+                "none. Give a stream to roundel.DataLoader instead."
             )
         self._dataset = dataset
         self._shuffle = shuffle
-        self._seed = _natural("seed", seed)
+        self._seed = at_least(0, seed, "ShardSampler: seed")
         self._process_set = process_set
         self._epoch = self._passes = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass a function of `seed` and `epoch`. Call it on every rank or on none."""
-        self._epoch, self._passes = _natural("epoch", epoch), 0
+        self._epoch, self._passes = at_least(0, epoch, "ShardSampler: epoch"), 0
 
     def __len__(self) -> int:
         return len(self._share())
@@ -53,7 +54,7 @@ class ShardSampler(Sampler[int]):
         if not self._shuffle:
             yield from share
             return
-        order = _random(self._seed, self._epoch).permutation(len(self._dataset))
+        order = shuffled(len(self._dataset), self._seed, self._epoch)
         own = order[share.start : share.stop]
         if self._passes:
             _random(self._seed, self._epoch, self._passes, share.start).shuffle(own)
@@ -66,16 +67,23 @@ class ShardSampler(Sampler[int]):
         return span_of(len(self._dataset), engine.position, engine.size)
 
 
+def shuffled(length: int, seed: int, epoch: int) -> np.ndarray:
+    """The indices of a data set, in this epoch's order."""
+    return _random(seed, epoch).permutation(length)
+
+
 def _random(*seeds: int) -> np.random.RandomState:
     # Unlike Generator's, RandomState's results are the same in every release of NumPy.
     return np.random.RandomState(np.random.PCG64(seeds))
 
 
-def _natural(what: str, value: int) -> int:
+def at_least(least: int, value: Any, what: str) -> int:
+    """`value` as an integer. `what` names it in errors."""
     try:
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"ShardSampler: {what} must be an integer, not {value!r:.80}.") from None
-    if number < 0:
-        raise ValueError(f"ShardSampler: {what} must not be negative, but is {number}.")
+        raise TypeError(f"{what} must be an integer, not {value!r:.80}.") from None
+    if number < least:
+        rule = f"be {least} or more" if least else "not be negative"
+        raise ValueError(f"{what} must {rule}, but is {number}.")
     return number

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from roundel._collectives.objects import broadcast_object
+from roundel._data import DataLoader
 from roundel._rendezvous import membership
 from roundel._training.copying import broadcast_parameters
 from roundel._training.locality import locality_of
@@ -234,5 +235,5 @@ class TorchState(ObjectState):
 
     def reset(self) -> None:
         for handler in self._handlers.values():
-            if isinstance(handler.value, ElasticSampler):
+            if isinstance(handler.value, ElasticSampler | DataLoader):
                 handler.value.load_state_dict(handler.value.state_dict())  # Deals, and resumes.

@@ -1,0 +1,1 @@
+"""`roundel.DataLoader`: equal steps on all ranks, and a position that can be saved."""
