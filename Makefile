@@ -4,13 +4,14 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 CORE := setup.py pyproject.toml $(wildcard csrc/*)
 SIDES := $(patsubst requirements/side-%.txt,.venv-%/ready,$(wildcard requirements/side-*.txt))
+LONG_ONLY := .venv-jax/ready .venv-keras3/ready .venv-tf-keras/ready
 
 .PHONY: demo test test-long test-gpu lint system clean
 
 demo: .venv/ready
 	$(BIN)/roundel run -np 2 --tag others $(BIN)/python examples/digits.py
 
-test: system .venv/dev $(SIDES)
+test: system .venv/dev $(filter-out $(LONG_ONLY),$(SIDES))
 	$(BIN)/python -m pytest
 
 test-long: .venv/dev $(SIDES)

@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from tests.support.keras_workers import import_keras
+
 BATCH, STEPS = 3, 4
 
 
 def build(seed):
-    import keras
+    keras = import_keras()
 
     def dense(width, **options):
         start = keras.initializers.Constant(0.1 * seed)
@@ -31,9 +33,11 @@ def fit(model, samples, batch=BATCH, epochs=2, **options):
 
 
 def values(*owners):
-    import keras
-
-    return [keras.ops.convert_to_numpy(v).copy() for owner in owners for v in owner.variables]
+    """Those of the variables of models, layers or optimizers."""
+    keras = import_keras()
+    read = keras.ops.convert_to_numpy if hasattr(keras, "ops") else keras.backend.get_value
+    lists = [owner.variables for owner in owners]  # A method, in Keras 2's optimizers.
+    return [np.array(read(v)) for found in lists for v in (found() if callable(found) else found)]
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -30,13 +30,34 @@ class Bridge:
         """
         return list(work(list(tensors)))
 
+    def call_on_device(self, work: Work, tensors: Sequence[Any]) -> list[Any]:
+        """As `call_on_host`, for large tensors: `work` may get PyTorch's, on their own device."""
+        return self.call_on_host(work, tensors)
+
+    def cond(self, condition: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        """`yes() if condition else no()`, for a Python bool or a tensor of a graph."""
+        if isinstance(condition, bool):
+            return yes() if condition else no()
+        return self._branch(condition, yes, no)
+
+    def _branch(self, condition: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        return yes() if condition else no()
+
+    def unique_name(self, name: str) -> str:
+        """`name`, made unique where a graph may run two calls of one name at once."""
+        return name
+
+    def after(self, earlier: Sequence[Any], tensors: list[Any]) -> list[Any]:
+        """`tensors`, such that a graph which computes them also computes `earlier`."""
+        return tensors
+
     def allreduce(self, tensors: Sequence[Any], **options: Any) -> list[Any]:
-        return self.call_on_host(
+        return self.call_on_device(
             lambda values: start_allreduce(values, blocking=True, **options).wait(), tensors
         )
 
     def broadcast(self, tensors: Sequence[Any], root: int, **options: Any) -> list[Any]:
-        return self.call_on_host(
+        return self.call_on_device(
             lambda values: start_broadcast(values, root, blocking=True, **options).wait(), tensors
         )
 

@@ -44,17 +44,19 @@ def check_replicas(
     variables: Sequence[Any],
     labels: Mapping[int, str],
     values: Sequence[Any] | None,
-) -> None:
+) -> list[Any]:
     """Log a warning if the ranks differ in those `variables` whose indices are in `labels`.
 
     Every member calls this once in each step. `values`, if given, stand for the variables' own.
+    Returns what a graph must compute for the check to run.
     """
     sizes = {i: _size(variables[i]) for i in labels}
     strides = {i: sample_stride(size) for i, size in sizes.items() if size}
     model = tuple(map(_size, variables))  # Tells apart the parts of a GAN, alike on every rank.
+    name = bridge.unique_name("replica check")
 
     def history() -> _History:
-        found: _History = until_join(process_set).setdefault((_History, model), _History())
+        found: _History = until_join(process_set).setdefault((name, model), _History())
         return found
 
     def sample() -> Any:
@@ -66,9 +68,7 @@ def check_replicas(
         parts = torch.tensor(np.asarray(joined)).split(lengths)
         named = [(f"{labels[i]}, sampled", part) for i, part in zip(strides, parts, strict=True)]
         history().record(
-            find_difference(
-                named, {}, name="replica check", process_set=process_set, broadcasts=_BROADCASTS
-            )
+            find_difference(named, {}, name=name, process_set=process_set, broadcasts=_BROADCASTS)
         )
 
     def in_graph(arrays: list[Any]) -> list[Any]:
@@ -77,12 +77,13 @@ def check_replicas(
         return arrays
 
     if strides and bridge.is_traced(values or ()):
-        bridge.call_on_host(in_graph, [sample()])
-    elif strides and history().begin_step():
+        return bridge.call_on_host(in_graph, [sample()])
+    if strides and history().begin_step():
         compare(sample())
+    return []
 
 
 def _size(variable: Any) -> int:
     """How many weights it has. A tape's source that is a plain tensor has none."""
     is_weight = hasattr(variable, "assign") and "float" in str(variable.dtype)
-    return math.prod(length or 0 for length in variable.shape) if is_weight else 0
+    return math.prod(int(length or 0) for length in variable.shape) if is_weight else 0

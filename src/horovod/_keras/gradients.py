@@ -1,5 +1,6 @@
-"""Reduces one step's gradients, for the Keras optimizer and for TensorFlow's tape."""
+"""Reduces one step's gradients, for Keras 2, Keras 3, and TensorFlow's tape and optimizers."""
 
+import re
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,43 +10,77 @@ import numpy as np
 from horovod._keras.bridge import Bridge
 from horovod._keras.drift import check_replicas
 from horovod.common._conventions import compressed
-from roundel import Max
-from roundel._adapter import Options, job_token, start_allreduce
+from roundel import Average, Compression, Max, ProcessSet, global_process_set
+from roundel._adapter import Op, Options, job_token, start_allreduce
 
 # The reductions have no name. So a rank that has left the training loop early meets the others'
 # gradients with its next unnamed call, and all get an error at once.
 _CONTEXT: dict[str, int | str] = {"the call": "the reduction of gradients"}
 
+_taped = weakref.WeakValueDictionary[int, Any]()
+
 
 def label(index: int, variable: Any) -> str:
-    """A name for messages. Keras's own path would not do: ranks may number layers differently."""
-    name = getattr(variable, "name", None) if hasattr(variable, "assign") else None
+    """A name for messages. It has no path and no counter, which ranks need not share."""
+    path = getattr(variable, "name", "") if hasattr(variable, "assign") else ""
+    name = re.sub(r".*/|_\d+(?=:\d+$|$)", "", path)
     return f"variable {index} ({name})" if name else f"variable {index}"
 
 
+def has_distributed_tape(variable: Any) -> bool:
+    """Whether the script has asked a distributed tape for this variable's gradient."""
+    return id(variable) in _taped
+
+
 class Reducer:
-    def __init__(self, bridge: Bridge, options: Options, scale_local_gradients: bool) -> None:
+    def __init__(
+        self,
+        bridge: Bridge,
+        options: Options,
+        scale_local_gradients: bool,
+        average_passes: bool = False,
+    ) -> None:
         self._bridge = bridge
         self._options = options
         self._scale_local = scale_local_gradients
+        passes = options.backward_passes_per_step
+        self._accumulator = _Accumulator(bridge, passes, average_passes) if passes > 1 else None
         self.local: dict[Any, Any] = {}  # The variables that each rank keeps to itself.
 
     def keep_local(self, variable: Any) -> None:
         self.local[self._bridge.identity(variable)] = variable
 
-    def reduce(
+    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """For a tape. All members get the same results, and None where none has a gradient."""
+        _taped.update({id(v): v for v in variables if hasattr(v, "assign")})
+        return self._reduce(gradients, variables, None)
+
+    def collect(
         self,
         gradients: Sequence[Any],
         variables: Sequence[Any],
         values: Sequence[Any] | None = None,
-    ) -> list[Any]:
-        """Every member gets the same results, and None where no member has a gradient.
+    ) -> tuple[list[Any], Any]:
+        """For an optimizer: add up this backward pass, and reduce if it is the last of a step.
 
-        `values` are the variables' own, when a stateless step keeps them apart.
+        Returns the gradients, and whether the step is due, for `Bridge.cond`. `values` are the
+        variables' own, when a stateless step keeps them apart.
         """
+        if len(gradients) != len(variables):
+            raise ValueError(
+                f"There are {len(gradients)} gradients for {len(variables)} variables."
+            )
+        if self._accumulator is None:
+            return self._reduce(gradients, variables, values), True
+        sums, due = self._accumulator.add(gradients, variables)
+        return self._bridge.cond(
+            due, lambda: self._reduce(sums, variables, values), lambda: sums
+        ), due
+
+    def _reduce(
+        self, gradients: Sequence[Any], variables: Sequence[Any], values: Sequence[Any] | None
+    ) -> list[Any]:
         bridge, options, results = self._bridge, self._options, list(gradients)
-        if len(results) != len(variables):
-            raise ValueError(f"There are {len(results)} gradients for {len(variables)} variables.")
         if not options.process_set.included():
             return results
         is_local = [bridge.identity(variable) in self.local for variable in variables]
@@ -73,9 +108,9 @@ class Reducer:
                 postscale=options.predivide,
                 **how,
             )
-            for i, gradient in zip(dense, reduced, strict=True):
+            check = check_replicas(bridge, options.process_set, variables, labels, values)
+            for i, gradient in zip(dense, bridge.after(check, reduced), strict=True):
                 results[i] = gradient
-            check_replicas(bridge, options.process_set, variables, labels, values)
         for i in sparse:
             how["context"] = _CONTEXT | {"the gradient": label(i, variables[i])}
             results[i] = bridge.sparse_allreduce(results[i], **how)
@@ -107,7 +142,36 @@ class Reducer:
         return [i for i, p, d in votes if p and d], [i for i, p, d in votes if p and not d]
 
 
-class Accumulator:
+def reducer_for(
+    bridge: Bridge,
+    *,
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: Op = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+    **without_effect: Any,
+) -> Reducer:
+    """From the arguments of one of Horovod's wrappers.
+
+    The name, the devices, `use_locking` and the groups have no effect: a step's gradients always
+    travel as one group.
+    """
+    options = Options(
+        op=op,
+        compression=compression,
+        backward_passes_per_step=backward_passes_per_step,
+        process_set=process_set,
+        predivide=gradient_predivide_factor,
+        sparse_as_dense=sparse_as_dense,
+    )
+    return Reducer(bridge, options, scale_local_gradients, average_aggregated_gradients)
+
+
+class _Accumulator:
     """Adds up local gradients over several passes.
 
     The sums are not variables. They differ between ranks, so they must be neither broadcast nor
@@ -136,7 +200,7 @@ class Accumulator:
             return [np.bool_(due), *(sums[i] for i in given)]
 
         if bridge.is_traced(gradients):
-            due, *values = bridge.call_on_host(work, [np.bool_(False), *given.values()])
+            due, *values = bridge.call_on_device(work, [np.bool_(False), *given.values()])
             sums = dict(zip(given, values, strict=True))
         else:
             sums, due = self._add(key, given)

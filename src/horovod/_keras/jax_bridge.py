@@ -1,16 +1,54 @@
-"""Collectives on JAX arrays, inside `jax.jit` or outside."""
+"""Collectives on JAX arrays, inside `jax.jit` or outside.
+
+Roundel sees an array as a PyTorch tensor that shares its memory (DLPack), on the CPU or on a GPU.
+"""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 
 from horovod._keras.bridge import Bridge, Work
 from horovod._keras.failures import recording_errors
+from roundel._adapter import start_allreduce
+
+_TOKEN = jax.ShapeDtypeStruct((), jnp.int32)
+
+
+def _forms(arrays: Sequence[Any]) -> list[Any]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+
+
+def _in_place(work: Work, arrays: Sequence[Any]) -> list[Any]:
+    """Have a compiled function run `work` on XLA's own buffers, which `work` may overwrite."""
+
+    def callback(context: Any, outputs: list[Any], *_: Any) -> None:
+        tensors = [torch.from_dlpack(buffer) for buffer in outputs[1:]]
+        stream = None
+        if tensors[0].is_cuda:  # XLA's kernels come before and after ours on its own stream.
+            stream = torch.cuda.ExternalStream(context.stream, tensors[0].device)
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            for tensor, result in zip(tensors, work(tensors), strict=True):
+                if result is not tensor:
+                    tensor.copy_(torch.as_tensor(result))
+
+    # XLA runs independent callbacks in any order, and only `io_callback` can ask for program
+    # order. So a token passes from one of those, through this callback, to another.
+    inputs = [io_callback(lambda: np.int32(0), _TOKEN, ordered=True), *map(jnp.asarray, arrays)]
+    token, *results = buffer_callback(
+        recording_errors(callback),
+        _forms(inputs),
+        has_side_effect=True,
+        input_output_aliases={i: i for i in range(len(inputs))},
+    )(*inputs)
+    io_callback(lambda _: None, None, token, ordered=True)
+    return results
 
 
 class JaxBridge(Bridge):
@@ -23,13 +61,27 @@ class JaxBridge(Bridge):
         if not self.is_traced(tensors):
             self.wait_for_graphs()
             return [jnp.asarray(result) for result in work([np.asarray(x) for x in tensors])]
-        forms = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors]
+        forms = _forms(tensors)
 
         def callback(*values: Any) -> list[Any]:
             results = work([np.asarray(value) for value in values])
             return [np.asarray(x, form.dtype) for x, form in zip(results, forms, strict=True)]
 
         return list(io_callback(recording_errors(callback), forms, *tensors, ordered=True))
+
+    def call_on_device(self, work: Work, tensors: Sequence[Any]) -> list[Any]:
+        if self.is_traced(tensors):
+            return _in_place(work, tensors)
+        self.wait_for_graphs()
+        results = work([torch.from_dlpack(jnp.asarray(x)) for x in tensors])
+        return [jnp.from_dlpack(result) for result in results]
+
+    def allreduce(self, tensors: Sequence[Any], **options: Any) -> list[Any]:
+        options |= {"in_place": self.is_traced(tensors), "blocking": True}
+        return self.call_on_device(lambda own: start_allreduce(own, **options).wait(), tensors)
+
+    def _branch(self, condition: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        return jax.lax.cond(condition, yes, no)
 
     def divide(self, tensor: Any, number: Any) -> Any:
         return tensor / number.astype(tensor.dtype)

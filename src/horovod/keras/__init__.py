@@ -1,4 +1,4 @@
-"""Horovod's interface for Keras 3, on TensorFlow, JAX or PyTorch. See docs/keras.md."""
+"""Horovod's interface for Keras 2 and 3, on TensorFlow, JAX or PyTorch. See docs/keras.md."""
 
 from horovod._keras.optimizer import load_model
 from horovod._keras.variables import broadcast_global_variables

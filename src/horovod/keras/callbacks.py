@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import keras
 import numpy as np
 
-from horovod._keras.backend import bridge
+from horovod._keras import versions
 from horovod._keras.variables import broadcast_model, optimizers_of
+from horovod.keras._callback import Callback, Logs, keras
 from roundel import allgather_object, rank, size
 
 __all__ = [
@@ -19,10 +19,8 @@ __all__ = [
     "MetricAverageCallback",
 ]
 
-Logs = dict[str, Any] | None
 
-
-class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
+class BroadcastGlobalVariablesCallback(Callback):
     """Starts every rank from the root's weights and optimizer state, `local_variables` aside.
 
     It acts before the first batch of each `fit`, and again after it, for the variables that the
@@ -42,17 +40,18 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self.broadcast_done = False
-        self._broadcast()
+        self._broadcast(early=True)
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:
-            self.broadcast_done = self._broadcast()
+            self._broadcast(early=False)
+            self.broadcast_done = True
 
-    def _broadcast(self) -> bool:
-        return broadcast_model(self.model, optimizers_of(self.model), self.root_rank, self._local)
+    def _broadcast(self, early: bool) -> None:
+        broadcast_model(self.model, optimizers_of(self.model), self.root_rank, self._local, early)
 
 
-class MetricAverageCallback(keras.callbacks.Callback):
+class MetricAverageCallback(Callback):
     """Replaces each number in an epoch's logs with its mean over the ranks that have it.
 
     List it before the callbacks that read the logs, so that all ranks decide alike.
@@ -63,12 +62,13 @@ class MetricAverageCallback(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         logs = {} if logs is None else logs
+        version = versions.of(self.model)
         arrays = {
-            key: keras.ops.convert_to_numpy(x) if keras.ops.is_tensor(x) else np.asarray(x)
+            key: x if isinstance(x, int | float) else version.to_numpy(x)
             for key, x in logs.items()
-            if keras.ops.is_tensor(x) or isinstance(x, int | float | np.ndarray | np.number)
+            if isinstance(x, int | float) or hasattr(x, "dtype")
         }
-        bridge().wait_for_graphs()
+        version.bridge.wait_for_graphs()
         gathered: dict[str, list[Any]] = {}
         for theirs in allgather_object(arrays):
             for key, value in theirs.items():
@@ -78,7 +78,7 @@ class MetricAverageCallback(keras.callbacks.Callback):
             logs[key] = mean if mean.ndim else float(mean)
 
 
-class LearningRateScheduleCallback(keras.callbacks.Callback):
+class LearningRateScheduleCallback(Callback):
     """Sets the rate to `initial_lr * multiplier(epoch)` from `start_epoch` until `end_epoch`.
 
     Without `staircase` it does so at every batch, with a fractional epoch. Keras keeps momentum
@@ -105,7 +105,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         self.staircase = staircase or not callable(multiplier)
         self.momentum_correction = momentum_correction
         self.steps_per_epoch = steps_per_epoch
-        self._epoch = 0
+        self.current_epoch = 0
         self._steps = 0
 
     def on_train_begin(self, logs: Logs = None) -> None:
@@ -117,42 +117,32 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
             )
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._epoch = epoch
+        self.current_epoch = epoch
         if self.staircase and self._in_range():
             self._set_rate(epoch)
 
-    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if not self.staircase and self._in_range():
-            self._set_rate(self._epoch + batch / self._steps)
+            self._set_rate(self.current_epoch + batch / self._steps)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if logs is not None:
             logs["lr"] = self._rate()
 
     def _in_range(self) -> bool:
-        ended = self.end_epoch is not None and self._epoch >= self.end_epoch
-        return self._epoch >= self.start_epoch and not ended
+        ended = self.end_epoch is not None and self.current_epoch >= self.end_epoch
+        return self.current_epoch >= self.start_epoch and not ended
 
     def _rate(self) -> float:
-        return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+        return float(versions.of(self.model).to_numpy(self.model.optimizer.learning_rate))
 
     def _set_rate(self, epoch: float) -> None:
         optimizer, before = self.model.optimizer, self._rate()
         optimizer.learning_rate = self.initial_lr * self.multiplier(epoch)
         if self.momentum_correction and before and (ratio := self._rate() / before) != 1:
-            for velocity in _velocities(optimizer):
-                velocity.assign(velocity * ratio)
-
-
-def _velocities(optimizer: Any) -> list[Any]:
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if not optimizer.built or not getattr(optimizer, "momentum", 0):
-        return []
-    if isinstance(optimizer, keras.optimizers.SGD):
-        return [v for v in optimizer.momentums if v is not None]
-    if isinstance(optimizer, keras.optimizers.RMSprop):
-        return [v for v in optimizer._momentums if v is not None]
-    return []
+            version = versions.of(optimizer)
+            velocities = version.velocities(getattr(optimizer, "inner_optimizer", optimizer))
+            version.assign(velocities, [value * ratio for value in version.values_of(velocities)])
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
@@ -184,7 +174,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         super().on_epoch_end(epoch, logs)
 
 
-class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+class BestModelCheckpoint(Callback, keras.callbacks.ModelCheckpoint):  # type: ignore[name-defined]
     """A `ModelCheckpoint` that keeps the best model only. Use it on one rank.
 
     `filepath` can also be set as an attribute, before `fit`.
@@ -201,7 +191,8 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         filepath: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(
-            filepath or "unset.weights.h5",  # Keras wants a path, and checks its ending.
+            # Keras wants a path, and checks its ending.
+            filepath or ("unset.weights.h5" if save_weights_only else "unset.keras"),
             monitor=monitor,
             verbose=verbose,
             save_best_only=True,

@@ -22,6 +22,9 @@ class TensorFlowBridge(Bridge):
         tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
         return call(work, tensors, [tf.TensorSpec(x.shape, x.dtype) for x in tensors])
 
+    def _branch(self, condition: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        return tf.cond(condition, yes, no)
+
     def allreduce(self, tensors: Sequence[Any], **options: Any) -> list[Any]:
         return _collectives.allreduce(tensors, **options)
 

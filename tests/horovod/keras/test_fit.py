@@ -187,14 +187,14 @@ def test_unequal_numbers_of_batches_are_an_error_on_every_rank(pair):
         import keras
 
         import horovod.keras as hvd
-        from horovod._keras.backend import bridge
+        from horovod._keras import versions
 
         model = build(0)
         model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
         samples = [part[: BATCH * (1 + hvd.rank())] for part in data(hvd.rank())]
         with pytest.raises(Exception, match="has different kinds of operation across ranks"):
             fit(model, samples, callbacks=[hvd.callbacks.MetricAverageCallback()])
-        bridge().recover()
+        versions.default.bridge.recover()
         assert float(hvd.allreduce(float(hvd.rank()))) == 0.5
 
     pair.run(work)
@@ -260,7 +260,7 @@ def test_misuse_is_refused(pair):
 
         sgd = keras.optimizers.SGD()
         for call, words in [
-            (lambda: hvd.DistributedOptimizer("sgd"), "takes a Keras 3 optimizer"),
+            (lambda: hvd.DistributedOptimizer("sgd"), "takes a Keras optimizer"),
             (lambda: hvd.DistributedOptimizer(sgd, backward_passes_per_step=0), "at least 1"),
             (lambda: hvd.DistributedOptimizer(sgd, op=hvd.Max), "Sum or Adasum, not max"),
             (

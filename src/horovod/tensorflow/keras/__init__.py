@@ -1,4 +1,4 @@
-"""Horovod's interface for `tf.keras`, which is Keras 3. See docs/keras.md."""
+"""Horovod's interface for `tf.keras`, whether that is Keras 2 or 3. See docs/keras.md."""
 
 from horovod.common import basics
 from horovod.common.basics import *  # noqa: F403
