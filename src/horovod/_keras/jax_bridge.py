@@ -29,10 +29,10 @@ def _in_place(work: Work, arrays: Sequence[Any]) -> list[Any]:
     """Have a compiled function run `work` on XLA's own buffers, which `work` may overwrite."""
 
     def callback(context: Any, outputs: list[Any], *_: Any) -> None:
-        tensors = [torch.from_dlpack(buffer) for buffer in outputs[1:]]
+        token, *tensors = map(torch.from_dlpack, outputs)
         stream = None
-        if tensors[0].is_cuda:  # XLA's kernels come before and after ours on its own stream.
-            stream = torch.cuda.ExternalStream(context.stream, tensors[0].device)
+        if token.is_cuda:  # XLA's kernels come before and after ours on its own stream.
+            stream = torch.cuda.ExternalStream(context.stream, token.device)
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             for tensor, result in zip(tensors, work(tensors), strict=True):
                 if result is not tensor:
