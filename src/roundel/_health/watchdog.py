@@ -10,6 +10,7 @@ from roundel._engine.fault import Failure, Fault
 from roundel._health.faults import POLL, Faults
 from roundel._health.forming import Watched
 from roundel._health.monitoring.monitoring import Monitoring
+from roundel._health.pauses import Pauses
 from roundel._health.recalls import Recalls
 from roundel._health.stalls import Stalls
 from roundel._log import log
@@ -52,6 +53,7 @@ class Watchdog:
             self.timeline.start(settings.timeline, settings.timeline_mark_cycles, resume=resume)
         self.monitoring = Monitoring(rank, rank_table, control, lambda: self.groups)
         self.recalls = Recalls(control, lambda: self.groups)
+        self.pauses = Pauses(rank, rendezvous.size, control)
         self.waited = self.monitoring.waited
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="roundel-watchdog", daemon=True)
@@ -66,6 +68,8 @@ class Watchdog:
             fault = Fault("broken", f"rank {self._rank}'s watchdog raised {error!r}.{advice}")
             self.faults.declare(None, fault)
             self._abort_failed_groups()
+        finally:
+            self.pauses.give_up()
 
     def _watch(self) -> None:
         reviewed_at = 0.0
@@ -78,12 +82,14 @@ class Watchdog:
                     self.timeline,
                     self.monitoring,
                     self.recalls,
+                    self.pauses,
                 ):
                     part.handle(event)
             if self._control.now - reviewed_at >= _TICK * 0.8:
                 reviewed_at = self._control.now
                 self.timeline.flush()
                 self.monitoring.review()
+                self.pauses.review()
                 if fault := self._stalls.review(self.groups, self.faults.departures):
                     self.faults.declare(None, fault)
             self._abort_failed_groups()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from roundel import _exits, _log
 from roundel._collectives.objects import allgather_object
@@ -102,6 +103,12 @@ def current_job(what: str) -> Job:
     if _job is None:
         raise not_initialized(what)
     return _job
+
+
+def any_job() -> Job | None:
+    """The default job, or else the one behind `init_process_group("roundel")`, if there is one."""
+    session = getattr(dist.group.WORLD, "_session", None)
+    return _job or (session.job if session else None)
 
 
 def is_initialized() -> bool:

@@ -3,18 +3,23 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import json
 import os
 import secrets
 import shutil
+import sys
+import threading
 import time
 import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from roundel._errors import RoundelError
@@ -22,10 +27,15 @@ from roundel._transport.tensor_list import as_bytes
 
 Tensors = Mapping[str, Tensor]
 _UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EBADF
+_CHUNK_BYTES = 8 << 20
 
 
 class CheckpointError(RoundelError):
     """A checkpoint cannot be written, is damaged or does not fit. Every rank gets it."""
+
+
+class DamagedError(CheckpointError):
+    """Its files are not as they were written, so an older checkpoint may serve instead."""
 
 
 def _checksum(content: Any, tensors: Tensors) -> int:
@@ -60,7 +70,7 @@ def damaged_on_error(what: str) -> Iterator[None]:
     try:
         yield
     except (SafetensorError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{what} is damaged: {error}.") from None
+        raise DamagedError(f"{what} is damaged: {error}.") from None
 
 
 def flush(path: Path) -> None:
@@ -105,33 +115,69 @@ def remove(path: Path) -> None:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
+def dense(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_dense().resolve_conj().resolve_neg()
+
+
 def stored_form(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_dense().resolve_conj().resolve_neg().cpu().contiguous()
+    return dense(tensor).cpu().contiguous()
 
 
-def write(file: Path, scratch: Path, tensors: Tensors, header: dict[str, str] | None) -> None:
-    """Replace `file` atomically with `tensors`, which are in their `stored_form`.
+@functools.cache
+def _stored_type(dtype: torch.dtype) -> tuple[str, int]:
+    """The name that safetensors has for `dtype`, and how many numbers one element holds."""
+    sample = safetensors.torch.save({"": torch.empty(1, dtype=dtype, device="cpu")})
+    entry = json.loads(sample[8 : -dtype.itemsize])[""]
+    return entry["dtype"], entry["shape"][0]
 
-    safetensors writes to a temporary file with a random name. That happens in the folder
-    `scratch`, which the caller removes, so that what a killed process leaves is known to be ours.
+
+def _chunks(tensors: Tensors, header: dict[str, str] | None) -> Iterator[Any]:
+    """The bytes of a safetensors file. Only the chunk at hand is copied from a GPU."""
+    keys = sorted(tensors, key=lambda key: -tensors[key].element_size())  # So all are aligned.
+    entries: dict[str, Any] = {"__metadata__": header} if header else {}
+    end = 0
+    for key in keys:
+        (name, packed), shape = _stored_type(tensors[key].dtype), list(tensors[key].shape)
+        shape[-1:] = [packed * length for length in shape[-1:]]
+        offsets = end, (end := end + tensors[key].nbytes)
+        entries[key] = {"dtype": name, "shape": shape, "data_offsets": offsets}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for key in keys:
+        for chunk in as_bytes(tensors[key].contiguous()).split(_CHUNK_BYTES):
+            yield chunk.cpu().numpy()
+
+
+def write(file: Path, tensors: Tensors, header: dict[str, str] | None = None) -> int:
+    """Write `dense` tensors as a safetensors file, wait until it is on disk, and return its CRC-32.
+
+    The library's writer needs all of them on the host at once. Here the checksum, the writing and
+    the disk's own work overlap.
     """
-    separate, storages = {}, set()
-    for key, tensor in tensors.items():  # safetensors refuses tensors that share memory.
-        address = tensor.untyped_storage().data_ptr()
-        separate[key] = tensor.clone() if address in storages else tensor
-        storages.add(address)
-    save_file(separate, draft := scratch / "tensors", header)
-    with contextlib.suppress(OSError):  # The temporary file ignored the umask.
-        draft.chmod(scratch.stat().st_mode & 0o666)
-    flush(draft)
-    with safe_open(draft, "pt") as opened:  # Its reader refuses more than its writer does.
+    # A background save leaves the other cores to training. At exit no thread can be started.
+    main = threading.main_thread()
+    in_parallel = main is threading.current_thread() and main.is_alive()
+    crc = flushed = 0
+    with file.open("wb") as stream, ThreadPoolExecutor(1, "roundel-checksum") as helper:
+        for chunk in _chunks(tensors, header):
+            large = in_parallel and len(chunk) >= _CHUNK_BYTES // 8
+            summing = helper.submit(zlib.crc32, chunk, crc) if large else None
+            stream.write(chunk)
+            crc = summing.result() if summing else zlib.crc32(chunk, crc)
+            if (written := stream.tell()) - flushed >= _CHUNK_BYTES and sys.platform == "linux":
+                # This starts the write-back, and does not wait for it.
+                os.posix_fadvise(stream.fileno(), flushed, 0, os.POSIX_FADV_DONTNEED)
+                flushed = written
+    flush(file)
+    with safe_open(file, "pt") as opened:  # The reader has limits of its own.
         for key in {tensor.dtype: key for key, tensor in tensors.items()}.values():
             opened.get_tensor(key)  # One of each dtype.
-    draft.replace(file)
+    return crc
 
 
 def replace(file: Path, tensors: Tensors, header: dict[str, str]) -> None:
-    """`write` a file that stands alone. Several processes may do so at once, and all succeed."""
+    """Replace `file` atomically. Several processes may do so at once, and all succeed."""
     prefix = f".roundel-{zlib.crc32(os.fsencode(file.name)):08x}"
     scratch = file.with_name(f"{prefix}-{secrets.token_hex(8)}.partial")
     with locked(file.with_name(f"{prefix}.lock"), patience=60):
@@ -141,7 +187,8 @@ def replace(file: Path, tensors: Tensors, header: dict[str, str]) -> None:
         while True:
             scratch.mkdir(exist_ok=True)
             try:
-                write(file, scratch, tensors, header)
+                write(scratch / "tensors", tensors, header)
+                (scratch / "tensors").replace(file)
                 return flush(file.parent)
             except Exception:
                 if scratch.exists():  # Otherwise another writer took it for a leftover.

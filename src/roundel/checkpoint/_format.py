@@ -3,17 +3,20 @@
 The manifest's content has these entries. A tree is a nested value as `_tree` stores it.
 
     files       {file name: {"bytes", "crc32"}}
-    tensors     {key: {"shape", "dtype", "dim", "pieces": [[file name, start, stop], ...]}}
-                The pieces, stored under `key` in their files, join along `dim`; or there is one.
+    tensors     {key: {"shape", "dtype", "boxes": [[file name, first index on each axis], ...]}}
+                The boxes are stored under `key` in their files, and together fill the shape.
     shared      {"model": {name: tree}, "states": [{name: tree} for each optimizer]}
                 See `_names` for the names, and `_optimizers` for an optimizer's entries.
     local       Like `shared`, for each rank: what has no meaning on another number of ranks.
+    per_rank    {label: [tree for each rank]}, or one tree if all are equal. Trees name labels.
+    frozen      {name: a checksum of some elements, or None}: the parameters that were left out.
     optimizers  [{"class"}]
     versions    {module's name: its `_version`}
     extra       A tree.
 
-Version 1 has no `versions`, and keeps `module.` in names. An optimizer's entries are just its
-parameters' states, and it has "groups": [{"parameters": [name, ...], "options": tree}].
+Version 1 has no `versions`, `per_rank` or `frozen`, and keeps `module.` in names. In the place of
+boxes it has "pieces": [[file name, start, stop], ...] along one axis, "dim". An optimizer's entries
+are just its parameters' states, with "groups": [{"parameters": [name, ...], "options": tree}].
 
 The names of one save's files start with a random *generation*. A save first creates an empty
 *draft* of the manifest, and commits by filling and renaming it. Whoever wants to delete a
@@ -34,7 +37,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from roundel.checkpoint import _container
-from roundel.checkpoint._container import CheckpointError, flush, remove
+from roundel.checkpoint._boxes import Box, copy_overlap
+from roundel.checkpoint._container import CheckpointError, DamagedError, flush, remove
 
 VERSION = 2
 MANIFEST = "roundel-checkpoint.json"
@@ -67,9 +71,7 @@ class Draft:
                 if not free:
                     raise CheckpointError(_OTHER_JOB)
                 if self.folder != self._first and self._first.is_dir():
-                    remove(self._first / MANIFEST)
-                    remove(self._first / _LOCK)
-                    _delete_unused(self._first)
+                    delete(self._first)
                 _delete_unused(self.folder)
                 self._manifest.touch()
                 yield self
@@ -77,17 +79,15 @@ class Draft:
             with contextlib.suppress(OSError):
                 self._first.rmdir()
 
+    def file_of(self, rank: int) -> str:
+        return f"{self.generation}-{rank}.safetensors"
+
     def write(self, rank: int, tensors: dict[str, Tensor]) -> Json:
         """Write a rank's file, and return its entry in `files`."""
         if not self.folder.is_dir():
             raise CheckpointError(f"{self.folder} is missing. All ranks must see the same folder.")
-        stored = {key: _container.stored_form(tensor) for key, tensor in tensors.items()}
-        stored |= {key: torch.view_as_real(x) for key, x in stored.items() if x.is_complex()}
-        file = self.folder / f"{self.generation}-{rank}.safetensors"
-        (scratch := file.with_suffix(".partial")).mkdir()
-        _container.write(file, scratch, stored, None)
-        remove(scratch)
-        return {file.name: {"bytes": file.stat().st_size, "crc32": zlib.crc32(_mapped(file))}}
+        crc = _container.write(file := self.folder / self.file_of(rank), tensors)
+        return {file.name: {"bytes": file.stat().st_size, "crc32": crc}}
 
     def commit(self, content: Json) -> None:
         """Make `content` the folder's checkpoint, unless it could not be loaded."""
@@ -117,6 +117,15 @@ class Draft:
         """Delete this save's files, unless it has been committed."""
         with contextlib.suppress(OSError):
             _delete_unused(self.folder, self.generation)
+
+
+def delete(folder: Path) -> None:
+    """Delete a checkpoint or the remains of one, and its folder if nothing else is in it."""
+    remove(folder / MANIFEST)
+    remove(folder / _LOCK)
+    with contextlib.suppress(OSError):
+        _delete_unused(folder)
+        folder.rmdir()
 
 
 def _delete_unused(folder: Path, only: str = "") -> None:
@@ -160,14 +169,14 @@ def _parse(text: bytes) -> Json:
         )
     version, content = _container.from_json(MANIFEST, text, VERSION, {})
     if not all(map(_OURS.fullmatch, content["files"])):
-        raise CheckpointError(f"{MANIFEST} is damaged: it names files that no save writes.")
+        raise DamagedError(f"{MANIFEST} is damaged: it names files that no save writes.")
     return {"version": version, **content}
 
 
 def read_manifest(folder: Path) -> Json:
     """Its content, with its "version"."""
     if not (folder / MANIFEST).is_file():
-        raise CheckpointError(
+        raise DamagedError(
             f"It has no {MANIFEST}, so it is incomplete, or not from roundel.checkpoint.save()."
         )
     return _parse(_committed(folder))
@@ -175,12 +184,12 @@ def read_manifest(folder: Path) -> Json:
 
 def _check_size(file: Path, entry: Json) -> None:
     if not file.is_file():
-        raise CheckpointError(
+        raise DamagedError(
             f"The file {file.name} is missing. All ranks must see the same folder, with all its "
             "files."
         )
     if (size := file.stat().st_size) != entry["bytes"]:
-        raise CheckpointError(
+        raise DamagedError(
             f"The file {file.name} is truncated or damaged: {size:,} bytes, not {entry['bytes']:,}."
         )
 
@@ -210,18 +219,24 @@ class Reader:
     def verify(self) -> None:
         for name in list(self._unverified):
             if zlib.crc32(self._unverified.pop(name)) != self.content["files"][name]["crc32"]:
-                raise CheckpointError(f"The file {name} is damaged: its checksum is wrong.")
+                raise DamagedError(f"The file {name} is damaged: its checksum is wrong.")
 
-    def read(self, key: str, dim: int | None = None, span: range | None = None) -> Tensor:
-        """A new tensor with `span` of axis `dim`, or with everything."""
-        entry, parts = self.tensors[key], []
-        for name, begin, end in entry["pieces"]:
+    def read(self, key: str, box: Box | None = None) -> Tensor:
+        """A new tensor with the elements in `box`, or with all."""
+        entry = self.tensors[key]
+        box, result = box or Box.all_of(entry["shape"]), None
+        for name, starts in _boxes_of(entry):
             piece: Tensor = self._opened[name].get_tensor(key)  # A view of the mapped file.
             piece = torch.view_as_complex(piece) if "complex" in entry["dtype"] else piece
-            if dim is not None and span is not None:
-                low, high = span.start, span.stop
-                if dim == entry["dim"]:
-                    low, high = (min(max(edge, begin), end) - begin for edge in (low, high))
-                piece = piece.narrow(dim, low, high - low)
-            parts.append(piece)
-        return parts[0].clone() if entry["dim"] is None else torch.cat(parts, entry["dim"])
+            result = piece.new_empty(box.shape) if result is None else result
+            copy_overlap(result, box.starts, piece, starts)
+        assert result is not None
+        return result
+
+
+def _boxes_of(entry: Json) -> list[tuple[str, list[int]]]:
+    axes = range(len(entry["shape"]))
+    return entry.get("boxes") or [
+        (name, [start * (axis == entry["dim"]) for axis in axes])
+        for name, start, _ in entry["pieces"]
+    ]

@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,18 +14,21 @@ from torch.optim import Optimizer
 from roundel._log import log
 from roundel._training import updates
 from roundel._training.optimizer_state import with_inner
-from roundel.checkpoint import _format, _names, _optimizers, _tree
+from roundel.checkpoint import _boxes, _format, _names, _optimizers, _tree
+from roundel.checkpoint._boxes import Box
 from roundel.checkpoint._container import CheckpointError
 from roundel.checkpoint._format import Json, Reader
-from roundel.checkpoint._optimizers import OUTLINE, VALUE
+from roundel.checkpoint._optimizers import OUTLINE, Portion
 from roundel.checkpoint._session import Optimizers, Session, differences, listed, some_of
+from roundel.checkpoint._share import VALUE_OF, sample_sums, state_dicts_in
+from roundel.checkpoint._tree import PerRank
 from roundel.nn import _nested
 from roundel.nn._sharded.layer import ShardedLayer, sharded_layers
 from roundel.nn._sharded.layout import Layout
 
+SAVED_RANKS = "saved_ranks"  # Beside `PER_RANK`, an optimizer is given the values of all ranks.
 
-@torch.inference_mode(False)
-@torch.no_grad()
+
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
     """Restore `model` and any optimizers from the folder `path`, and return the saved `extra`.
 
@@ -34,23 +38,26 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
 
     Raises:
         FileNotFoundError: If `path` does not exist.
-        CheckpointError: If it is damaged, incomplete or does not fit. Nothing has changed then.
+        CheckpointError: If it is damaged, incomplete or does not fit, or if a save in the
+            background has failed. Nothing has changed then.
     """
     optimizers = listed(model, optimizer)
-    session = Session("load", path)
+    plan = prepare(Session("load", path), model, optimizers)
+    plan.apply()
+    return plan.extra
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def prepare(session: Session, model: nn.Module, optimizers: list[Optimizer]) -> "Plan":
+    """Check and read a checkpoint, and change nothing yet."""
     if not session.on_rank_0(session.path.exists):
         raise FileNotFoundError(errno.ENOENT, "There is no checkpoint", str(session.path))
     reader = _open(session)
     session.step(reader.verify)
-    plan = _Plan(session, reader, model, optimizers)
+    plan = Plan(session, reader, model, optimizers)
     session.step(plan.read)
-    try:
-        session.step(plan.apply_to_model)
-    except CheckpointError:
-        plan.undo()
-        raise
-    session.step(plan.apply_to_optimizers)
-    return plan.extra
+    return plan
 
 
 def _open(session: Session) -> Reader:
@@ -81,7 +88,23 @@ def _copy_on_cpu(tensor: Tensor) -> Tensor:
     return tensor if is_lazy(tensor) else tensor.to("cpu", copy=True)
 
 
-class _Plan:
+class _SavedRanks(Sequence[Any]):
+    """The value of each rank that saved. It is read when it is asked for."""
+
+    def __init__(self, reader: Reader, trees: list[Any]) -> None:
+        self._reader, self._trees = reader, trees
+
+    def __len__(self) -> int:
+        return len(self._trees)
+
+    def __getitem__(self, rank: Any) -> Any:
+        return _tree.decode(self._trees[rank], self._reader.read)
+
+    def __deepcopy__(self, memo: Any) -> "_SavedRanks":
+        return self  # Some optimizers copy the state that they load.
+
+
+class Plan:
     """What one rank will load."""
 
     def __init__(
@@ -113,16 +136,32 @@ class _Plan:
             raise CheckpointError(f"It holds {saved} optimizers, and {given} were given.")
         if not self._unknown:
             self._states = [self._read_state(*each, {}) for each in enumerate(self._optimizers)]
-        self.extra = self._decode(self._content["extra"])
+        self.extra = _tree.decode(self._content["extra"], self._reader.read, self._own_value)
 
-    def apply_to_model(self) -> None:
+    def _own_value(self, label: str) -> Any:
+        saved = _SavedRanks(self._reader, self._content["per_rank"][label])
+        if len(saved) == 1:
+            return saved[0]
+        return saved[self._session.rank] if len(saved) == self._session.size else PerRank(saved)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def apply(self) -> None:
+        try:
+            self._session.step(self._apply_to_model)
+        except CheckpointError:
+            self._undo()
+            raise
+        self._session.step(self._apply_to_optimizers)
+
+    def _apply_to_model(self) -> None:
         self._load_weights(self._layouts, self._weights, self._content.get("versions", {}))
         if self._unknown and self._optimizers:  # Only now is it known what load hooks renamed.
             saved = {name: self._weights[key] for name, key in self._unknown.items()}
             old = _names.find_by_value(self._model, saved)
             self._states = [self._read_state(*each, old) for each in enumerate(self._optimizers)]
 
-    def undo(self) -> None:
+    def _undo(self) -> None:
         if self._backup is not None:
             self._load_weights(self._old_layouts, self._backup, {})
 
@@ -144,7 +183,7 @@ class _Plan:
         with torch.inference_mode(any(x.is_inference() for x in tensors)), torch.no_grad():
             model.load_state_dict(state)
 
-    def apply_to_optimizers(self) -> None:
+    def _apply_to_optimizers(self) -> None:
         for parameter, value in self._values.items():
             parameter.copy_(value)
         for optimizer, state in zip(self._optimizers, self._states, strict=True):
@@ -170,6 +209,11 @@ class _Plan:
         if self._content["version"] == 1:
             self._renamed = _names.from_version_1(model, shared | local, current)
         trees = {self._renamed.get(name, name): tree for name, tree in (shared | local).items()}
+        further = {name.partition(".")[0] for name in keys}
+        for name in [n for n in trees if n.startswith(_names.FURTHER)]:
+            if name.partition(".")[0] not in further:  # A `Checkpointer` saved it beside the model.
+                del trees[name]
+        weights = self._keep_frozen(keys, current)
         faults = {n: self._fault(n, current[k], trees[n]) for n, k in keys.items() if n in trees}
         misfits = (keys.keys() ^ trees.keys()) | {name for name in faults if faults[name]}
         # Whether a load hook mends a misfit is known only after it has run.
@@ -182,11 +226,25 @@ class _Plan:
         if misfits:
             self._backup = _nested.replace(model.state_dict(), _copy_on_cpu, "the model")
         self._unknown = {n: _names.state_dict_key(model, n) for n in trees if n not in keys}
-        weights = {}
         for name, tree in trees.items():
             key = keys.get(name) or self._unknown[name]
             weights[key] = self._decode(tree, None if name in misfits else current[key])
         return weights
+
+    def _keep_frozen(self, keys: dict[str, str], current: Json) -> Json:
+        """The model's own values for what `trainable_only` left out. Those leave `keys`."""
+        saved = self._content.get("frozen", {})
+        frozen = {name: keys.pop(name) for name in saved if name in keys}
+        ours = sample_sums({name: current[key] for name, key in frozen.items()})
+        changed = [n for n in frozen if None not in (ours[n], saved[n]) and ours[n] != saved[n]]
+        if changed and self._session.rank == 0:
+            log.warning(
+                "The checkpoint %s holds only trainable weights, and was trained with other values "
+                "of the frozen %s than this model has. Load the same pretrained weights first.",
+                self._session.path,
+                some_of(changed),
+            )
+        return {key: current[key] for key in frozen.values()}
 
     def _fault(self, name: str, value: Any, tree: Any) -> str | None:
         """Why the saved `tree` does not fit the model's `value`."""
@@ -206,19 +264,26 @@ class _Plan:
             "Build the model with the sizes that it was saved with."
         )
 
-    def _decode(self, tree: Any, owner: Any = None) -> Any:
-        """If `owner` is a shard, each tensor is read as the same shard."""
-        if not isinstance(owner, Tensor) or not (shard := self._shards.get(owner)):
+    def _decode(self, tree: Any, owner: Any = None, portion: Portion | None = None) -> Any:
+        """If this rank holds a part of `owner` or of its state, tensors are read as that part."""
+        if not isinstance(owner, Tensor) or is_lazy(owner):
             return _tree.decode(tree, self._reader.read)
+        box, distributed = Box.all_of(owner.shape), _boxes.is_dtensor(owner)
+        if distributed:
+            box = _boxes.of_dtensor(owner, self._session.size)
+        elif owner in self._shards:
+            box = Box.of_shard(self._shards[owner], owner.shape)
+        box = box.within(*portion) if portion else box
 
         def fetch(key: str) -> Tensor:
-            shape = self._reader.tensors[key]["shape"]
-            if shape == shard.whole(owner.shape):
-                return self._reader.read(key, shard.dim, shard.span)
-            if shape and len(shard.span) < shard.length:
+            shape = tuple(self._reader.tensors[key]["shape"])
+            if shape == box.whole:
+                part = self._reader.read(key, box)
+                return _boxes.as_dtensor(part, owner) if distributed else part
+            if shape and box.shape != box.whole:
                 raise CheckpointError(
-                    f'"{key}" has the shape {tuple(shape)}, which is not its parameter\'s, so it '
-                    "cannot be sharded. Load the model without the optimizer."
+                    f'"{key}" has the shape {shape}, which is not its parameter\'s, so it cannot '
+                    "be sharded. Load the model without the optimizer."
                 )
             return self._reader.read(key)
 
@@ -234,13 +299,19 @@ class _Plan:
         named |= _optimizers.outside_model(optimizer, named)
         shared, local = self._sections(number)
         entries = {name: self._decode(tree) for name, tree in local.items()}
+        portions = _optimizers.portions(optimizer)
         for name in shared.keys() - local.keys():
-            entries[name] = self._decode(shared[name], named.get(self._stored_name(name)))
+            owner = named.get(self._stored_name(name).removeprefix(VALUE_OF))
+            portion = None if owner is None or name.startswith(VALUE_OF) else portions.get(owner)
+            if not portion or portion.rows is None or portion.rows:
+                entries[name] = self._decode(shared[name], owner, portion)
         if self._content["version"] == 1:
             entries = self._from_version_1(entries, saved["groups"])
         outline = _optimizers.Outline(*entries.pop(OUTLINE))
         states = {named[name]: state for name, state in entries.items() if name in named}
-        self._values |= {p: state[VALUE] for p, state in states.items() if VALUE in state}
+        self._values |= {
+            p: entries[key] for n, p in named.items() if (key := VALUE_OF + n) in entries
+        }
         policies = [getattr(x, "_policy", None) for x in with_inner(optimizer)]
         if not any(isinstance(policy, updates.MasterWeights) for policy in policies):
             items = [x for state in states.values() for x in state.values() if isinstance(x, dict)]
@@ -251,7 +322,13 @@ class _Plan:
                     "restore them, wrap it with master_weights=True before loading.",
                     self._session.path,
                 )
-        return _optimizers.join(optimizer, outline, states, named)
+        state = _optimizers.join(optimizer, outline, states, named)
+        for label, state_dict in state_dicts_in(outline, number).items():
+            if trees := self._content.get("per_rank", {}).get(label):
+                state_dict[SAVED_RANKS] = everyone = _SavedRanks(self._reader, trees)
+                if len(trees) == self._session.size and trees[self._session.rank] is not None:
+                    state_dict[updates.PER_RANK] = everyone[self._session.rank]
+        return state
 
     def _stored_name(self, name: str) -> str:
         """Version 1 has the activation-checkpoint wrapper in an optimizer's names only."""

@@ -8,6 +8,17 @@ import torch
 from torch import Tensor, nn
 
 COMPILED, RECOMPUTED = "_orig_mod", "_checkpoint_wrapped_module"
+_MAIN, FURTHER = "_roundel_model", "@"
+
+
+class Bundle(nn.Module):
+    """A model and further modules. The model's stored names stay, and the others' begin with @."""
+
+    def __init__(self, model: nn.Module, further: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.add_module(_MAIN, model)
+        for name, module in further.items():
+            self.add_module(FURTHER + name, module)
 
 
 def wrapped_child(module: nn.Module | None) -> str | None:
@@ -29,7 +40,7 @@ def stored_name(model: nn.Module | None, key: str) -> str:
     for part in key.split("."):
         while part != RECOMPUTED and wrapped_child(module) == RECOMPUTED:
             module = _child(module, RECOMPUTED)  # This wrapper hides itself in some keys.
-        if part not in (wrapped_child(module), COMPILED, RECOMPUTED):
+        if part not in (wrapped_child(module), COMPILED, RECOMPUTED, _MAIN):
             parts.append(part)
         module = _child(module, part)
     return ".".join(parts)
@@ -39,7 +50,8 @@ def state_dict_key(model: nn.Module, name: str) -> str:
     """The reverse of `stored_name`, also for a name that only a load hook of `model` knows."""
     module: nn.Module | None = model
     parts = []
-    for part in name.split("."):
+    in_main = isinstance(model, Bundle) and not name.startswith(FURTHER)
+    for part in [_MAIN] * in_main + name.split("."):
         while child := wrapped_child(module):
             parts.append(child)
             module = _child(module, child)

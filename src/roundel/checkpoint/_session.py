@@ -3,50 +3,82 @@
 import os
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
 
 from roundel._collectives.objects import allgather_object
+from roundel._collectives.process_set import ProcessSet
 from roundel._errors import by_rank
 from roundel._job import lifecycle
-from roundel.checkpoint._container import CheckpointError
+from roundel.checkpoint import _background
+from roundel.checkpoint._container import CheckpointError, DamagedError
 
 T = TypeVar("T")
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
+class Outcome(NamedTuple):
+    """How one rank's work ended."""
+
+    result: Any = None
+    fault: str | None = None
+    damaged: bool = False
+
+
+def attempt(work: Callable[[], Any]) -> tuple[Outcome, Exception | None]:
+    """How `work` ends, and its exception if that was unexpected."""
+    try:
+        return Outcome(work()), None
+    except CheckpointError as error:
+        return Outcome(None, str(error), isinstance(error, DamagedError)), None
+    except Exception as error:
+        return Outcome(None, f"{type(error).__name__}: {error}"), error
+
+
+def describe_faults(outcomes: Sequence[Outcome]) -> str | None:
+    """What went wrong, with the ranks unless it is the same on all."""
+    faults = {rank: outcome.fault for rank, outcome in enumerate(outcomes) if outcome.fault}
+    alike = len(faults) == len(outcomes) and len(set(faults.values())) == 1
+    return faults[0] if alike else f"\n{by_rank(faults)}" if faults else None
+
+
 class Session:
-    """One save or load, by all ranks of the job; or by this process, if there is no job."""
+    """One save or load, by all ranks of the job; or by this process, if there is no job.
+
+    It begins when the save that is in the background has ended, and raises that one's failure.
+    """
 
     def __init__(self, verb: str, path: str | os.PathLike[str]) -> None:
         self.verb, self.path = verb, Path(path).expanduser()
-        running = lifecycle.is_initialized()
-        self.rank, self.size = (lifecycle.rank(), lifecycle.size()) if running else (0, 1)
-        if len(set(paths := self.step(lambda: str(self.path)))) > 1:
+        self.job = job = lifecycle.any_job()
+        self.rank, self.size = (job.rank, job.size) if job else (0, 1)
+        self._everyone = ProcessSet(range(self.size))
+        if job:
+            self._everyone.process_set_id, self._everyone._engine = 0, job.world
+        earlier = _background.take_failure()
+        paths, failures = zip(*self.step(lambda: (str(self.path), earlier)), strict=True)
+        if failure := next(filter(None, failures), None):
+            raise CheckpointError(failure)
+        if len(set(paths)) > 1:
             raise self.error(
                 f"All ranks must give the same path.\n{by_rank(dict(enumerate(paths)))}"
             )
 
-    def error(self, reason: str) -> CheckpointError:
-        return CheckpointError(f"Cannot {self.verb} the checkpoint {self.path}. {reason}")
+    def error(self, reason: str, kind: type[CheckpointError] = CheckpointError) -> CheckpointError:
+        return kind(f"Cannot {self.verb} the checkpoint {self.path}. {reason}")
 
     def step(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If `work` fails on one rank, all raise."""
-        cause = None
-        try:
-            outcome: tuple[Any, str | None] = work(), None
-        except Exception as error:
-            cause = None if isinstance(error, CheckpointError) else error
-            outcome = None, f"{type(error).__name__}: {error}" if cause else str(error)
-        outcomes = [outcome]
+        outcome, cause = attempt(work)
+        outcomes, name = [outcome], f"checkpoint.{self.verb}"
         if self.size > 1:
-            outcomes = allgather_object(outcome, name=f"checkpoint.{self.verb}")
-        if faults := {rank: fault for rank, (_, fault) in enumerate(outcomes) if fault}:
-            alike = len(faults) == self.size and len(set(faults.values())) == 1
-            raise self.error(faults[0] if alike else f"\n{by_rank(faults)}") from cause
-        return [result for result, _ in outcomes]
+            outcomes = allgather_object(outcome, name=name, process_set=self._everyone)
+        if faults := describe_faults(outcomes):
+            damaged = any(outcome.damaged for outcome in outcomes)
+            raise self.error(faults, DamagedError if damaged else CheckpointError) from cause
+        return [outcome.result for outcome in outcomes]
 
     def on_rank_0(self, work: Callable[[], T]) -> Any:
         """`step`, where only rank 0 works."""

@@ -1,11 +1,13 @@
 """Nested values as JSON, so that loading them runs no code.
 
 None, booleans, numbers, strings and lists stand for themselves. Anything else is an object with
-one key that names its kind. "tensor" and "array" hold a key among the stored tensors. The other
-kinds hold a list, from which `_BUILDERS` makes the value.
+one key that names its kind. "tensor" and "array" hold a key among the stored tensors, and
+"per_rank" a label among the ranks' own values. The other kinds hold a list, from which `_BUILDERS`
+makes the value.
 """
 
 import collections
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,11 +35,32 @@ _BUILDERS: dict[str, Callable[[list[Any]], Any]] = {
 }
 
 
-def encode(value: Any, path: str, store: Callable[[str, Tensor], str], depth: int = 0) -> Any:
-    """`store` takes a tensor with its path, and returns its key."""
+@dataclasses.dataclass(frozen=True)
+class PerRank:
+    """Marks a value in `extra` of which every rank saves its own. Every rank must pass one.
+
+    `load` returns the rank's own value in its place. If the number of ranks has changed and the
+    values were not all equal, it returns a `PerRank` whose `value` is the sequence of all of them.
+
+    Example:
+        >>> save(path, model, extra={"epoch": 3, "random": PerRank(torch.get_rng_state())})
+        >>> torch.set_rng_state(load(path, model)["random"])
+    """
+
+    value: Any
+
+
+def encode(
+    value: Any,
+    path: str,
+    store: Callable[[str, Tensor], str],
+    store_own: Callable[[str, Any], str] | None = None,
+    depth: int = 0,
+) -> Any:
+    """`store` takes a path and a tensor, and returns its key. `store_own` does so for `PerRank`."""
 
     def child(item: Any, name: object) -> Any:
-        return encode(item, f"{path}/{name}", store, depth + 1)
+        return encode(item, f"{path}/{name}", store, store_own, depth + 1)
 
     def children(*items: Any) -> list[Any]:
         return [child(item, index) for index, item in enumerate(items)]
@@ -58,6 +81,8 @@ def encode(value: Any, path: str, store: Callable[[str, Tensor], str], depth: in
             return {"tensor": store(path, value)}
         case np.ndarray() if value.dtype.kind in "biufc":
             return {"array": store(path, torch.from_numpy(value.copy()))}
+        case PerRank() if store_own:
+            return {"per_rank": store_own(path, value.value)}
         case list():
             return children(*value)
         case tuple() | set():
@@ -81,15 +106,19 @@ def encode(value: Any, path: str, store: Callable[[str, Tensor], str], depth: in
     )
 
 
-def decode(tree: Any, fetch: Callable[[str], Tensor]) -> Any:
+def decode(
+    tree: Any, fetch: Callable[[str], Tensor], fetch_own: Callable[[str], Any] | None = None
+) -> Any:
     match tree:
         case {"tensor": key}:
             return fetch(key)
         case {"array": key}:
             return fetch(key).numpy()
+        case {"per_rank": label} if fetch_own:
+            return fetch_own(label)
         case dict():
             ((kind, parts),) = tree.items()
-            return _BUILDERS[kind](decode(parts, fetch))
+            return _BUILDERS[kind](decode(parts, fetch, fetch_own))
         case list():
-            return [decode(item, fetch) for item in tree]
+            return [decode(item, fetch, fetch_own) for item in tree]
     return tree
