@@ -4,7 +4,10 @@ from collections.abc import Iterable, Mapping
 
 
 class RoundelError(RuntimeError):
-    """An operation between ranks could not be completed."""
+    """An operation between ranks could not be completed. Roundel's own errors derive from it.
+
+    A bad argument is instead a `ValueError` or a `TypeError`, on the rank that gave it.
+    """
 
 
 class MismatchError(RoundelError):
@@ -12,7 +15,7 @@ class MismatchError(RoundelError):
 
 
 class PeerLostError(RoundelError):
-    """Another rank exited, was killed, froze or became unreachable."""
+    """Another rank exited, was killed, froze or became unreachable. Only elastic jobs go on."""
 
 
 class DeadlockError(RoundelError):

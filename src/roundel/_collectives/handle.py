@@ -11,7 +11,18 @@ U = TypeVar("U")
 
 
 class Handle(Generic[T]):
-    """What the `_async` calls return. Leave the operation's tensors alone until it is done."""
+    """An operation that may still be running. The `_async` calls return one.
+
+    Leave the operation's tensors alone until it is done. It goes on whether or not you wait for it,
+    and only the rank that holds a handle uses it.
+
+    Example:
+        ```python
+        handle = roundel.allreduce_async(counts, op=roundel.Sum)
+        ...  # other work
+        total = handle.wait()
+        ```
+    """
 
     def __init__(
         self, engine: Engine, request: Request, finish: Callable[[], T], blocking: bool = False
@@ -54,10 +65,10 @@ class Handle(Generic[T]):
 
 
 def poll(handle: Handle[Any]) -> bool:
-    """Whether `synchronize(handle)` would return or raise at once."""
+    """Whether the operation of `handle` is over. This is `handle.done()`, by Horovod's name."""
     return handle.done()
 
 
 def synchronize(handle: Handle[T]) -> T:
-    """Wait for an `_async` call, and return its result."""
+    """Wait for the operation of `handle`. This is `handle.wait()`, by Horovod's name."""
     return handle.wait()

@@ -58,7 +58,23 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> T:
-    """Return the root's `obj` on every rank. What the other ranks pass is ignored."""
+    """Return one rank's `obj` on every rank. Every rank of `process_set` must call this.
+
+    Args:
+        obj: Anything that cloudpickle can pickle. What the other ranks pass is ignored.
+        root_rank: The rank that sends. It is a rank of the job, whatever the process set.
+        name: Pairs this call with the call of that name on the other ranks, whatever their order.
+            Calls without a name pair up by their order.
+        process_set: The ranks that take part.
+
+    Raises:
+        RoundelError: On every rank, if the root cannot pickle its object.
+
+    Example:
+        ```python
+        run_name = roundel.broadcast_object(time.strftime("%F-%T"))
+        ```
+    """
     result: T = gather_objects(obj, name, process_set, root=root_rank).popitem()[1]
     return result
 
@@ -66,5 +82,15 @@ def broadcast_object(
 def allgather_object(
     obj: T, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[T]:
-    """Return a copy of every rank's `obj`, in rank order."""
+    """Return a copy of every rank's `obj`, in rank order. Every rank of `process_set` must call it.
+
+    Args:
+        obj: Anything that cloudpickle can pickle.
+        name: Pairs this call with the call of that name on the other ranks, whatever their order.
+            Calls without a name pair up by their order.
+        process_set: The ranks that take part.
+
+    Raises:
+        RoundelError: On every rank, if one cannot pickle its object.
+    """
     return list(gather_objects(obj, name, process_set).values())

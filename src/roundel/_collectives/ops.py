@@ -4,7 +4,11 @@ import enum
 
 
 class ReduceOp(enum.IntEnum):
-    """The numbers are Horovod's. Calls also take the names, as in `op="sum"`."""
+    """How the ranks' values are combined. Calls also take the names, as in `op="sum"`.
+
+    Each member is also a name of `roundel` itself, such as `roundel.Sum`. `Adasum` adds orthogonal
+    inputs and averages equal ones. The numbers are Horovod's.
+    """
 
     Average = 0
     Sum = 1

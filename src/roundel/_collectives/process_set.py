@@ -15,8 +15,19 @@ def not_initialized(what: str) -> NotInitializedError:
 class ProcessSet:
     """Some of the job's ranks, which can run collectives among themselves.
 
-    It is made from ranks or from an mpi4py communicator, and can be used once it has been given
-    to `init` or `add_process_set`.
+    A set can be used once every rank of the job has given it to `init` or `add_process_set`. Its
+    methods never communicate.
+
+    Args:
+        ranks_or_comm: The ranks, or an mpi4py communicator.
+
+    Attributes:
+        ranks: The members, in rising order.
+        process_set_id: A number while the set is in use, and None otherwise.
+        mpi_comm: The communicator that it was made from, if any.
+
+    Raises:
+        ValueError: From its methods, while the set is not in use.
     """
 
     def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:

@@ -22,12 +22,23 @@ def loss_weight(count: Tensor, *, process_set: ProcessSet = ...) -> Tensor: ...
 def loss_weight(count: Any, *, process_set: ProcessSet = global_process_set) -> Any:
     """The factor for a mean loss over `count` samples or tokens, so that all of them count alike.
 
-    With it, the average of the ranks' gradients is the gradient of the joined batch. For a step of
-    several backward passes, give a list with the count of each and get a factor for each. Every
-    active rank must call this once for each step. A tensor stays on its device, and is not read.
+    With it, the average of the ranks' gradients is the gradient of the joined batch. Every rank of
+    `process_set` that is not in `join` must call this once for each step.
+
+    Args:
+        count: How many samples or tokens this rank's loss is the mean of. For a step of several
+            backward passes, give a list with the count of each, and get a factor for each. A
+            tensor stays on its device, so the host does not wait for a GPU.
+        process_set: The ranks that train together.
 
     Raises:
         ValueError: On every rank, if any gives a number that is negative or not finite.
+
+    Example:
+        ```python
+        tokens = (labels != -100).sum()
+        (loss * roundel.loss_weight(tokens)).backward()
+        ```
     """
     if isinstance(count, Tensor):
         counts = count.detach().double()

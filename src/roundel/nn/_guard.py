@@ -36,12 +36,17 @@ def device_guard(
 ) -> Any:
     """Decorate a `torch.autograd.Function` whose kernels take raw pointers.
 
-    The inputs' device is current in forward and backward. Tensor arguments must be contiguous and
-    on one device, of `device_type` if that is given; arguments named in `strided` or `anywhere`
-    are exempt from the first or second rule. Backward gets contiguous gradients.
+    The inputs' device is current in forward and backward, and backward gets contiguous gradients.
+    A call is refused unless its tensor arguments are contiguous and on one device.
 
     With ROUNDEL_DEBUG=1 each pass waits for the GPU, so that a faulty kernel raises a
     RuntimeError there, which names the function, the pass, the rank and the device.
+
+    Args:
+        function: The class to decorate.
+        device_type: The kind of device that the arguments must be on, such as "cuda".
+        strided: Names of arguments that need not be contiguous.
+        anywhere: Names of arguments that may be on another device.
     """
     if function is None:
         return lambda f: _decorate(f, device_type, strided, anywhere)

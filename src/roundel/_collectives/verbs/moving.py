@@ -19,9 +19,25 @@ _broadcast_ = Verb(gradients.broadcast, ["root"], in_place=True)
 def allgather(
     tensor: Data, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Data:
-    """Join every rank's `tensor` along axis 0, in rank order. A scalar counts as one row.
+    """Join every rank's `tensor` along axis 0, in rank order.
 
-    Row counts may differ between ranks, and may be zero; dtype and the other axes may not.
+    Every rank of `process_set` must call this, and all get the same new tensor.
+
+    Args:
+        tensor: A tensor or NumPy array. Row counts may differ between ranks, and may be zero. A
+            scalar counts as one row.
+        name: Pairs this call with the call of that name on the other ranks, whatever their order.
+            Calls without a name pair up by their order.
+        process_set: The ranks that take part.
+
+    Raises:
+        MismatchError: On every rank, if their dtypes or other axes differ.
+        PeerLostError: If a rank is lost first.
+
+    Example:
+        ```python
+        all_predictions = roundel.allgather(predictions)
+        ```
     """
     return _allgather.run(tensor, process_set, name)
 
@@ -29,7 +45,11 @@ def allgather(
 def allgather_async(
     tensor: Data, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Handle[Data]:
-    """Start `allgather`."""
+    """Start `allgather`, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `allgather`.
+    Leave the tensor alone until `wait()` has returned the result or raised the error.
+    """
     return _allgather.start(tensor, process_set, name)
 
 
@@ -39,7 +59,10 @@ def grouped_allgather(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
-    """`allgather` of several tensors as one operation."""
+    """Run `allgather` on a list of tensors, as one operation.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `allgather`.
+    """
     return _allgather.run_many(tensors, process_set, name)
 
 
@@ -49,7 +72,11 @@ def grouped_allgather_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
-    """Start `allgather` of several tensors as one operation."""
+    """Start `allgather` on a list of tensors, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `allgather`.
+    Leave the tensors alone until `wait()` has returned the result or raised the error.
+    """
     return _allgather.start_many(tensors, process_set, name)
 
 
@@ -60,9 +87,20 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Data:
-    """Return a copy of the root's `tensor`. Every rank passes one of the same shape and dtype.
+    """Return a copy of one rank's `tensor`.
 
-    `root_rank` is a rank of the job, whatever the process set.
+    Every rank of `process_set` must call this with a tensor of the same shape and dtype.
+
+    Args:
+        tensor: A tensor or NumPy array. Only the root's values are read.
+        root_rank: The rank that sends. It is a rank of the job, whatever the process set.
+        name: Pairs this call with the call of that name on the other ranks, whatever their order.
+            Calls without a name pair up by their order.
+        process_set: The ranks that take part.
+
+    Raises:
+        MismatchError: On every rank, if their shapes, dtypes or roots differ.
+        PeerLostError: If a rank is lost first.
     """
     return _broadcast.run(tensor, process_set, name, (root_rank,))
 
@@ -74,7 +112,11 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Data:
-    """`broadcast`, in place."""
+    """Run `broadcast` in place, and return `tensor`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `broadcast`. A
+    `PeerLostError` leaves the values undefined.
+    """
     return _broadcast_.run(tensor, process_set, name, (root_rank,))
 
 
@@ -85,7 +127,11 @@ def broadcast_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
-    """Start `broadcast`."""
+    """Start `broadcast`, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `broadcast`.
+    Leave the tensor alone until `wait()` has returned the result or raised the error.
+    """
     return _broadcast.start(tensor, process_set, name, (root_rank,))
 
 
@@ -96,7 +142,12 @@ def broadcast_async_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
-    """Start `broadcast`, in place."""
+    """Start `broadcast` in place, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `broadcast`.
+    Leave the tensor alone until `wait()` has returned the result or raised the error. A
+    `PeerLostError` leaves the values undefined.
+    """
     return _broadcast_.start(tensor, process_set, name, (root_rank,))
 
 
@@ -107,7 +158,10 @@ def grouped_broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
-    """`broadcast` of several tensors as one operation."""
+    """Run `broadcast` on a list of tensors, as one operation.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `broadcast`.
+    """
     return _broadcast.run_many(tensors, process_set, name, (root_rank,))
 
 
@@ -118,7 +172,11 @@ def grouped_broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
-    """`broadcast` of several tensors as one operation, in place."""
+    """Run `broadcast` in place on a list of tensors, as one operation.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `broadcast`. A
+    `PeerLostError` leaves the values undefined.
+    """
     return _broadcast_.run_many(tensors, process_set, name, (root_rank,))
 
 
@@ -129,7 +187,11 @@ def grouped_broadcast_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
-    """Start `broadcast` of several tensors as one operation."""
+    """Start `broadcast` on a list of tensors, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `broadcast`.
+    Leave the tensors alone until `wait()` has returned the result or raised the error.
+    """
     return _broadcast.start_many(tensors, process_set, name, (root_rank,))
 
 
@@ -140,7 +202,12 @@ def grouped_broadcast_async_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
-    """Start `broadcast` of several tensors as one operation, in place."""
+    """Start `broadcast` in place on a list of tensors, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `broadcast`.
+    Leave the tensors alone until `wait()` has returned the result or raised the error. A
+    `PeerLostError` leaves the values undefined.
+    """
     return _broadcast_.start_many(tensors, process_set, name, (root_rank,))
 
 
@@ -162,10 +229,24 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Send the next splits[r] rows of `tensor` to each rank r, and join what arrives in rank order.
+    """Send some rows of `tensor` to each rank, and join the rows that arrive, in rank order.
 
-    Without `splits` the rows must divide evenly, and the tensor alone is returned. With them,
-    so is a CPU tensor of the number of rows that came from each rank.
+    Every rank of `process_set` must call this.
+
+    Args:
+        tensor: A tensor or NumPy array. Its rows go to the ranks in rank order.
+        splits: How many rows go to each rank. Without it, the rows must divide evenly.
+        name: Pairs this call with the call of that name on the other ranks, whatever their order.
+            Calls without a name pair up by their order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The rows that arrived. With `splits`, a pair of those and a CPU tensor that counts the rows
+        from each rank.
+
+    Raises:
+        MismatchError: On every rank, if their dtypes or other axes differ.
+        PeerLostError: If a rank is lost first.
     """
     return _alltoall(tensor, splits, name=name, process_set=process_set, blocking=True).wait()
 
@@ -178,11 +259,25 @@ def alltoall_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Any]:
-    """Start `alltoall`."""
+    """Start `alltoall`, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `alltoall`.
+    Leave the tensor alone until `wait()` has returned the result or raised the error.
+    """
     return _alltoall(tensor, splits, name=name, process_set=process_set)
 
 
 @eager
 def barrier(*, name: str | None = None, process_set: ProcessSet = global_process_set) -> None:
-    """Wait until every rank of `process_set` has made this call, or is in `join`."""
+    """Wait until every rank of `process_set` has made this call, or is in `join`.
+
+    Args:
+        name: Pairs this call with the call of that name on the other ranks, whatever their order.
+            Calls without a name pair up by their order.
+        process_set: The ranks that take part.
+
+    Raises:
+        DeadlockError: If the other ranks wait in some other collective.
+        PeerLostError: If a rank is lost first.
+    """
     start.barrier(name=name, process_set=process_set, blocking=True).wait()

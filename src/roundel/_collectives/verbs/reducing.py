@@ -25,14 +25,31 @@ def allreduce(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Data:
-    """Return op(prescale_factor * tensor of each rank) * postscale_factor, as a new tensor.
+    """Combine every rank's `tensor`, element by element, and return the result as a new tensor.
 
-    Every rank of `process_set` must call this with the same shape, dtype and arguments, and all
-    get the same bits. Half types are summed in float32; an integer average rounds toward zero.
+    Every rank of `process_set` must call this with the same shape, dtype and arguments, and all get
+    the same bits. Half types are summed in float32, and an integer average rounds toward zero.
+    Gradients flow through it, if every rank runs the backward pass.
+
+    Args:
+        tensor: A tensor on the CPU or a GPU, or a NumPy array. The result is of the same kind.
+        op: `Average`, `Sum`, `Min`, `Max`, `Product` or `Adasum`, or its name.
+        prescale_factor: Multiplies each rank's values before they are combined.
+        postscale_factor: Multiplies the result.
+        compression: What travels between hosts or devices: `Compression.fp16`, `Compression.bf16`,
+            or an object with `compress` and `decompress`.
+        name: Pairs this call with the call of that name on the other ranks, whatever their order.
+            Calls without a name pair up by their order.
+        process_set: The ranks that take part.
 
     Raises:
         MismatchError: On every rank, if they disagree. The job stays usable.
-        PeerLostError: If a rank is lost first. In place, the tensor is then undefined.
+        PeerLostError: If a rank is lost first.
+
+    Example:
+        ```python
+        mean_loss = roundel.allreduce(loss.detach(), name="loss")
+        ```
     """
     options = op, prescale_factor, postscale_factor, compression
     return _allreduce.run(tensor, process_set, name, options)
@@ -48,7 +65,11 @@ def allreduce_(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Data:
-    """`allreduce`, in place."""
+    """Run `allreduce` in place, and return `tensor`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `allreduce`. A
+    `PeerLostError` leaves the values undefined.
+    """
     options = op, prescale_factor, postscale_factor, compression
     return _allreduce_.run(tensor, process_set, name, options)
 
@@ -63,7 +84,11 @@ def allreduce_async(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
-    """Start `allreduce`."""
+    """Start `allreduce`, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `allreduce`.
+    Leave the tensor alone until `wait()` has returned the result or raised the error.
+    """
     options = op, prescale_factor, postscale_factor, compression
     return _allreduce.start(tensor, process_set, name, options)
 
@@ -78,7 +103,12 @@ def allreduce_async_(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
-    """Start `allreduce`, in place."""
+    """Start `allreduce` in place, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `allreduce`.
+    Leave the tensor alone until `wait()` has returned the result or raised the error. A
+    `PeerLostError` leaves the values undefined.
+    """
     options = op, prescale_factor, postscale_factor, compression
     return _allreduce_.start(tensor, process_set, name, options)
 
@@ -93,7 +123,10 @@ def grouped_allreduce(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
-    """`allreduce` of several tensors as one operation."""
+    """Run `allreduce` on a list of tensors, as one operation.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `allreduce`.
+    """
     options = op, prescale_factor, postscale_factor, compression
     return _allreduce.run_many(tensors, process_set, name, options)
 
@@ -108,7 +141,11 @@ def grouped_allreduce_(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
-    """`allreduce` of several tensors as one operation, in place."""
+    """Run `allreduce` in place on a list of tensors, as one operation.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `allreduce`. A
+    `PeerLostError` leaves the values undefined.
+    """
     options = op, prescale_factor, postscale_factor, compression
     return _allreduce_.run_many(tensors, process_set, name, options)
 
@@ -123,7 +160,11 @@ def grouped_allreduce_async(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
-    """Start `allreduce` of several tensors as one operation."""
+    """Start `allreduce` on a list of tensors, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `allreduce`.
+    Leave the tensors alone until `wait()` has returned the result or raised the error.
+    """
     options = op, prescale_factor, postscale_factor, compression
     return _allreduce.start_many(tensors, process_set, name, options)
 
@@ -138,7 +179,12 @@ def grouped_allreduce_async_(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
-    """Start `allreduce` of several tensors as one operation, in place."""
+    """Start `allreduce` in place on a list of tensors, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `allreduce`.
+    Leave the tensors alone until `wait()` has returned the result or raised the error. A
+    `PeerLostError` leaves the values undefined.
+    """
     options = op, prescale_factor, postscale_factor, compression
     return _allreduce_.start_many(tensors, process_set, name, options)
 
@@ -153,9 +199,10 @@ def reducescatter(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Data:
-    """Reduce as `allreduce` does, and return this rank's shard of axis 0.
+    """Combine the ranks' tensors as `allreduce` does, and return this rank's rows of the result.
 
-    With d rows and N ranks, each gets d // N rows and the first d % N get one more.
+    Every rank of `process_set` must call this. With d rows and N ranks, each gets d // N rows, and
+    the first d % N ranks get one more. The arguments and errors are those of `allreduce`.
     """
     options = op, prescale_factor, postscale_factor, compression
     return _reducescatter.run(tensor, process_set, name, options)
@@ -171,7 +218,11 @@ def reducescatter_async(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[Data]:
-    """Start `reducescatter`."""
+    """Start `reducescatter`, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `reducescatter`.
+    Leave the tensor alone until `wait()` has returned the result or raised the error.
+    """
     options = op, prescale_factor, postscale_factor, compression
     return _reducescatter.start(tensor, process_set, name, options)
 
@@ -186,7 +237,10 @@ def grouped_reducescatter(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> list[Data]:
-    """`reducescatter` of several tensors as one operation."""
+    """Run `reducescatter` on a list of tensors, as one operation.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `reducescatter`.
+    """
     options = op, prescale_factor, postscale_factor, compression
     return _reducescatter.run_many(tensors, process_set, name, options)
 
@@ -201,6 +255,10 @@ def grouped_reducescatter_async(
     compression: Compressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Data]]:
-    """Start `reducescatter` of several tensors as one operation."""
+    """Start `reducescatter` on a list of tensors, and return a `Handle`.
+
+    Every rank of `process_set` must call it. The arguments and errors are those of `reducescatter`.
+    Leave the tensors alone until `wait()` has returned the result or raised the error.
+    """
     options = op, prescale_factor, postscale_factor, compression
     return _reducescatter.start_many(tensors, process_set, name, options)

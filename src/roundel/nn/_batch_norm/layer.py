@@ -28,9 +28,19 @@ class SyncBatchNorm(_BatchNorm):
     included. Inside `roundel.nn.DataParallel` the replicas' batches are combined too. Each pass
     makes one collective, and evaluation makes none. Before `init()`, there is only this process.
 
+    Args:
+        num_features: The number of channels. It and the other positional arguments are those of
+            `torch.nn.BatchNorm2d`.
+        process_set: The ranks whose batches are taken together.
+
     Raises:
         ValueError: On every rank, if the whole batch has just one value for each channel.
         DeadlockError: If only some ranks call the layer. It names the layer and the ranks.
+
+    Example:
+        ```python
+        model = roundel.nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        ```
     """
 
     _path: str | None = None  # Where it is in its model. Ranks pair up their calls by this.

@@ -17,12 +17,18 @@ from roundel.nn._transfer import Device, move, resolve, trusted
 
 
 class DataParallel(nn.DataParallel):
-    """Split each batch along `dim`, run a replica of `module` on each part, and join the outputs.
+    """Split each batch, run a replica of `module` on each part, and join the outputs.
 
-    It takes the place of `torch.nn.DataParallel`, around a model or a single layer. Devices may
-    repeat and may be `"cpu"`. By default they are all the GPUs, or just `roundel.device()` if
-    this host runs other ranks. With one device, the module is moved there. Otherwise it must be
-    on the first by the time it is called. Outputs go to `output_device`, by default the first.
+    It takes the place of `torch.nn.DataParallel`, around a model or a single layer. It works within
+    one process, and involves no other rank.
+
+    Args:
+        module: With one device, it is moved there. Otherwise it must be on the first device by the
+            time it is called.
+        device_ids: Devices, which may repeat and may be `"cpu"`. By default they are all the GPUs,
+            or just `roundel.device()` if this host runs other ranks.
+        output_device: Where the outputs go. By default, the first device.
+        dim: The axis along which tensors are split and joined.
 
     Raises:
         ValueError: Before any kernel runs, if a device does not exist or a weight is misplaced.
@@ -95,9 +101,12 @@ def data_parallel(
     dim: int = 0,
     module_kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    """One call of `DataParallel`. `inputs` is a tuple of arguments, or a single one.
+    """Make one call of `DataParallel`, whose other arguments and errors apply.
 
-    The module is never moved: it must be on the first device.
+    Args:
+        module: It is never moved, so it must be on the first device.
+        inputs: A tuple of positional arguments for the module, or a single one.
+        module_kwargs: Keyword arguments for the module.
     """
     wrapper = DataParallel.__new__(DataParallel)
     wrapper._set_up(module, device_ids, output_device, dim)

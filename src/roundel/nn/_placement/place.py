@@ -20,15 +20,24 @@ _Moves = tuple[torch.device | None, torch.device | None]  # Where inputs and out
 def place(model: M, devices: Mapping[str, Device]) -> M:
     """Put each named submodule of `model` on its device, and return `model`.
 
-    Names are those of `named_modules()`; a submodule that is not named goes with its parent. The
-    model itself, `""`, stays where its other weights are, or without any goes to the first device.
     A submodule's inputs are moved to its device and its outputs back to its caller's, in backward
     too, so `forward` needs no change. Within an `nn.Sequential`, tensors go straight from one
-    child to the next. A later call replaces this one.
+    child to the next. A later call replaces this one. No other rank is involved.
+
+    Args:
+        model: The module to change, in place.
+        devices: A device for some names of `named_modules()`. A submodule that is not named goes
+            with its parent. The model itself, `""`, stays where its other weights are, or without
+            any goes to the first device.
 
     Raises:
         ValueError: Before anything is moved, for an unknown name or device, or a weight or
             submodule that would have to be in two places.
+
+    Example:
+        ```python
+        roundel.nn.place(model, {"": "cuda:0", "embedding": "cpu"})
+        ```
     """
     if not isinstance(model, nn.Module) or not isinstance(devices, Mapping):
         raise TypeError('place takes a module and a mapping, as in place(model, {"head": 1}).')
