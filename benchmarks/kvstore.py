@@ -40,12 +40,12 @@ def contenders(server, keys, in_one_call, with_optimizer):
         values, outs = ([mx.nd.full(length, hvd.rank() + 1) for _ in keys] for _ in range(2))
         if with_optimizer:
             store.set_optimizer(mx.optimizer.SGD(learning_rate=0.01, momentum=0.9))
-        store.init(keys, values)
+        store.init(keys, [mx.nd.ones(length) for _ in keys])  # MXNet numbers its workers itself.
         return lambda: (step(store, values, outs), mx.nd.waitall()), outs
 
     def in_torch(store):
         values, outs = ([torch.full([length], hvd.rank() + 1.0) for _ in keys] for _ in range(2))
-        store.init(keys, values)
+        store.init(keys, [torch.ones(length) for _ in keys])
         if with_optimizer:
             store.set_optimizer(torch.optim.SGD(store.parameters(), lr=0.01, momentum=0.9))
         return lambda: step(store, values, outs), outs
