@@ -6,15 +6,15 @@ CORE := setup.py pyproject.toml $(wildcard csrc/*)
 SIDES := $(patsubst requirements/side-%.txt,.venv-%/ready,$(wildcard requirements/side-*.txt))
 LONG_ONLY := .venv-jax/ready .venv-keras3/ready .venv-tf-keras/ready
 
-.PHONY: demo test test-long test-gpu lint system clean
+.PHONY: demo test test-long test-gpu lint docs system compiled clean
 
 demo: .venv/ready
 	$(BIN)/roundel run -np 2 --tag others $(BIN)/python examples/digits.py
 
-test: system .venv/dev $(filter-out $(LONG_ONLY),$(SIDES))
+test: system compiled $(filter-out $(LONG_ONLY),$(SIDES))
 	$(BIN)/python -m pytest
 
-test-long: .venv/dev $(SIDES)
+test-long: system compiled $(SIDES)
 	@sh tools/system-packages.sh munge slurm-client slurmctld slurmd
 	$(BIN)/python -m pytest -m long --timeout 3600
 
@@ -29,6 +29,13 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv-docs/ready
+	.venv-docs/bin/zensical build --clean --strict
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile these.
+compiled: .venv/dev
+	$(BIN)/python -m compileall -q src tests/support
+
 system:
 	@sh tools/system-packages.sh
 
@@ -40,6 +47,11 @@ system:
 
 .venv/dev: requirements/dev.txt .venv/ready
 	$(PIP) -r requirements/dev.txt
+	touch $@
+
+.venv-docs/ready: requirements/docs.txt
+	$(PYTHON) -m venv --clear .venv-docs
+	.venv-docs/bin/python -m pip install --quiet -r $<
 	touch $@
 
 # For packages that clash with the main environment: they come first, and the rest is borrowed.

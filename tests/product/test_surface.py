@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import inspect
 import re
 import subprocess
 import sys
@@ -19,12 +20,11 @@ def test_names_signatures_and_flags_are_as_pinned():
 
 
 def test_the_reference_has_every_name_and_every_setting():
-    words = set(
-        re.findall(
-            r"\w+", " ".join(re.findall(r"`[^`]*`", (ROOT / "docs/reference.md").read_text()))
-        )
-    )
-    assert {name.rpartition(".")[2] for name, _ in surface.names()} <= words
+    text = (ROOT / "docs/reference.md").read_text()
+    entries = set(re.findall(r"^::: (\S+)$", text, re.M))
+    for name, value in surface.names():
+        if inspect.isclass(value) or inspect.isfunction(value):
+            assert name in entries and vars(value).get("__doc__", value.__doc__), name
     text = (ROOT / "docs/settings.md").read_text()
     assert [f.name for f in dataclasses.fields(Settings) if f"`{f.name.upper()}`" not in text] == []
 
@@ -37,7 +37,7 @@ def test_every_command_and_option_has_help():
 
 
 def test_links_between_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
     for page in pages:
         for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             path = page.parent / target if target else page
@@ -45,7 +45,14 @@ def test_links_between_the_docs_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
             assert not anchor or anchor in anchors, (page.name, target, anchor)
-    assert all(f"docs/{page.name}" in pages[0].read_text() for page in pages[1:])
+
+
+def test_every_page_is_in_the_navigation_and_on_the_first_page():
+    pages = {page.name for page in ROOT.glob("docs/*.md")}
+    assert set(re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text())) == pages
+    assert set(re.findall(r"[\w-]+\.md", (ROOT / "docs/index.md").read_text())) == pages - {
+        "index.md"
+    }
 
 
 def test_the_back_end_is_registered_when_pytorch_is_imported_later():
