@@ -5,23 +5,10 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.S | re.M)
-
-
-def tutorial_files():
-    """The file that the reader has just written, for each of the tutorial's console blocks."""
-    alone, together, mistake, loop = blocks("tutorial.md", "python")
-    resuming = re.sub(r"^for epoch .*?\n\n", loop + "\n", together, flags=re.S | re.M)
-    assert "saver.step()" in resuming
-    return [alone, together, mistake, resuming, resuming]
+from tests.support.manual import DOCS, blocks, tutorial_files
 
 
 @pytest.mark.parametrize(
@@ -54,7 +41,7 @@ def whole_scripts():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("code", whole_scripts())
+@pytest.mark.parametrize("code", list(whole_scripts()))
 def test_a_script_of_the_guides_runs(code, launch, tmp_path):
     (tmp_path / "train.py").write_text(code)
     job = launch("roundel", "run", "-np", 1 if "roundel.launch" in code else 2, "train.py")

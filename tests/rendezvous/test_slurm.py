@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,14 +11,15 @@ import pytest
 
 from tests.support.hosts import Cluster, require
 from tests.support.launcher import wait_until
-from tests.support.rendezvous import PROGRAM, oks, start
+from tests.support.manual import blocks, tutorial_files
+from tests.support.rendezvous import PROGRAM, finish, oks, start
 
 pytestmark = pytest.mark.long
 
 CONFIG = """\
 ClusterName=test
 SlurmctldHost=switch
-AuthInfo=socket={folder}/munge
+AuthInfo=socket={folder}/munge,cred_expire=10
 StateSaveLocation={folder}
 SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
@@ -112,3 +114,28 @@ def test_python_in_a_batch_script_is_alone_and_srun_there_is_not(slurm, tmp_path
         "ok 0 1 3 10.77.0.1 False",
         "ok 1 1 3 10.77.0.2 False",
     ]
+
+
+def test_the_manuals_job_file_saves_on_the_warning_and_goes_on_when_requeued(slurm, tmp_path):
+    (job_file,) = blocks("clusters.md", "bash")
+    (tmp_path / "job").write_text(re.sub(r"#SBATCH --gpus.*\n", "", job_file))
+    script = tutorial_files()[3].replace(
+        "        saver.step()\n",
+        """        saver.step()
+        while (epoch, loader.position) == (2, 5) and not os.path.exists("warned"):
+            open("paused", "w").close()
+            time.sleep(0.1)
+""",
+    )
+    (tmp_path / "train.py").write_text("import os, time\n" + script)
+    path = f"--export=ALL,PATH={os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    flags = ["--parsable", "--ntasks-per-node=1", "--cpus-per-task=1", "-D", tmp_path, "-o", "out"]
+    number = finish(slurm("sbatch", path, *flags, tmp_path / "job")).strip()
+    wait_until((tmp_path / "paused").exists, 200)
+    finish(slurm("scancel", "--signal=USR1", number))  # As --signal does before the time limit.
+    (tmp_path / "warned").touch()
+    wait_until(lambda: "Restarts=1" in finish(slurm("scontrol", "show", "job", number)))
+    assert "loss" not in (tmp_path / "out").read_text()
+    wait_until(lambda: "loss" in (tmp_path / "out").read_text(), 200)
+    as_if_unbroken = blocks("tutorial.md", "console")[3].partition("[0] ")[2]
+    assert as_if_unbroken in (tmp_path / "out").read_text()
