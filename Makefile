@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 CORE := setup.py pyproject.toml $(wildcard csrc/*)
 SIDES := $(patsubst requirements/side-%.txt,.venv-%/ready,$(wildcard requirements/side-*.txt))
-LONG_ONLY := .venv-jax/ready .venv-keras3/ready .venv-tf-keras/ready
+LONG_ONLY := $(patsubst %,.venv-%/ready,jax keras3 lightning1 mpich tf-keras)
 
 .PHONY: demo test test-long test-gpu lint docs system compiled clean
 

@@ -13,10 +13,12 @@ TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 FOLDERS = {"openmpi": Path(sys.executable).parent, "mpich": ROOT / ".venv-mpich/bin"}
 
 
-@pytest.fixture(params=FOLDERS)
+@pytest.fixture(params=["openmpi", pytest.param("mpich", marks=pytest.mark.long)])
 def mpi(request):
     folder = FOLDERS[request.param]
-    require(None if (folder / "mpirun").exists() else f"{folder}/mpirun is missing: `make test`")
+    require(
+        None if (folder / "mpirun").exists() else f"{folder}/mpirun is missing: `make test-long`"
+    )
     return folder
 
 

@@ -225,7 +225,7 @@ def test_complex_and_mixed_dtypes(ranks):
     equals_one_process(ranks(2), loop, tolerance=1e-5)
 
 
-@pytest.mark.parametrize("compiled_autograd", [False, True])
+@pytest.mark.parametrize("compiled_autograd", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_compiled_model(fresh_ranks, compiled_autograd):
     def loop(who):
         model = Net()

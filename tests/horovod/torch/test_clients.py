@@ -50,6 +50,7 @@ def test_ignite(tmp_path):
         assert outcome == {"back ends": ["horovod"] * 2, "message": "from 1", "highest": 1}
 
 
+@pytest.mark.long
 def test_lightning_1_9(tmp_path):
     python = ROOT / ".venv-lightning1/bin/python"
     assert python.exists(), "Run `make .venv-lightning1/ready` first."
