@@ -63,6 +63,7 @@ from roundel._job.lifecycle import (
 from roundel._job.timeline import start_timeline, stop_timeline
 from roundel._notebook import launch
 from roundel._training import (
+    DiLoCo,
     DistributedOptimizer,
     broadcast_optimizer_state,
     broadcast_parameters,
@@ -78,6 +79,7 @@ __all__ = [
     "Compression",
     "DataLoader",
     "DeadlockError",
+    "DiLoCo",
     "DistributedOptimizer",
     "Handle",
     "Max",
