@@ -7,6 +7,7 @@ The manifest's content has these entries. A tree is a nested value as `_tree` st
                 The boxes are stored under `key` in their files, and together fill the shape.
     shared      {"model": {name: tree}, "states": [{name: tree} for each optimizer]}
                 See `_names` for the names, and `_optimizers` for an optimizer's entries.
+    replicas    Like `shared`, for each of DiLoCo's replicas but the first, which `shared` is.
     local       Like `shared`, for each rank: what has no meaning on another number of ranks.
     per_rank    {label: [tree for each rank]}, or one tree if all are equal. Trees name labels.
     frozen      {name: a checksum of some elements, or None}: the parameters that were left out.
@@ -14,9 +15,10 @@ The manifest's content has these entries. A tree is a nested value as `_tree` st
     versions    {module's name: its `_version`}
     extra       A tree.
 
-Version 1 has no `versions`, `per_rank` or `frozen`, and keeps `module.` in names. In the place of
-boxes it has "pieces": [[file name, start, stop], ...] along one axis, "dim". An optimizer's entries
-are just its parameters' states, with "groups": [{"parameters": [name, ...], "options": tree}].
+Version 1 has no `versions`, `replicas`, `per_rank` or `frozen`, and keeps `module.` in names. In
+the place of boxes it has "pieces": [[file name, start, stop], ...] along one axis, "dim". An
+optimizer's entries are just its parameters' states, with "groups": [{"parameters": [name, ...],
+"options": tree}].
 
 The names of one save's files start with a random *generation*. A save first creates an empty
 *draft* of the manifest, and commits by filling and renaming it. Whoever wants to delete a

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from roundel._log import log
 from roundel._training import updates
+from roundel._training.diloco import replicas_of_job
 from roundel._training.optimizer_state import with_inner
 from roundel.checkpoint import _boxes, _format, _names, _optimizers, _tree
 from roundel.checkpoint._boxes import Box
@@ -191,8 +192,15 @@ class Plan:
 
     def _sections(self, number: int | None) -> tuple[Json, Json]:
         """The shared and this rank's own entries, of the model or of an optimizer."""
-        everyone = [self._content["shared"], *self._content["local"]]
-        shared, *local = (x["model"] if number is None else x["states"][number] for x in everyone)
+        saved = [self._content["shared"], *self._content.get("replicas", ())]
+        own = [self._session.rank in ranks for ranks in replicas_of_job(self._optimizers)].index(
+            True
+        )
+        everyone = [saved[0], saved[own % len(saved)], *self._content["local"]]
+        shared, replica, *local = (
+            x["model"] if number is None else x["states"][number] for x in everyone
+        )
+        shared = shared | replica  # DiLoCo's saved replicas are dealt out in turn.
         if len(local) == self._session.size:
             return shared, local[self._session.rank]
         if names := {name or "the optimizer" for section in local for name in section}:

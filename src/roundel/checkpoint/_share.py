@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from roundel._errors import name_ranks
 from roundel._training.checks.replicas import checksums, sample_stride
+from roundel._training.diloco import replicas_of_job
 from roundel._training.locality import locality_of
 from roundel._training.updates import PER_RANK
 from roundel.checkpoint import _boxes, _container, _names, _optimizers, _tree
@@ -98,12 +99,15 @@ class Share:
         self._taken: set[str] = set()
         self._part: Json = {"tensors": {}, "per_rank": {}}
         self._shards: dict[Tensor, Box] = {}
+        # DiLoCo's replicas differ, so the first rank of each other one stores all of its own.
+        self._leads_replica = False
 
     def collect(
         self, optimizers: list[Optimizer], extra: Any, surveys: list[Survey], trainable_only: bool
     ) -> Json:
         """Fill `tensors`, and return this rank's part of the manifest."""
         model = self._model
+        self._leads_replica = self._rank in [ranks[0] for ranks in replicas_of_job(optimizers)[1:]]
         for layer in sharded_layers(model):
             layer._layout.require_current(layer._label)
             layer._check_shapes()
@@ -130,6 +134,8 @@ class Share:
         layout = repr((sorted(shared["model"]), sorted(shapes.items()), classes))
         extra = self._add_extra(extra, surveys)
         self._part |= {"local": local, "checksum": zlib.crc32(layout.encode())}
+        if self._leads_replica:
+            self._part["replica"] = shared
         if self._rank:  # Of the shared entries, rank 0 lacks just those of sharded optimizers.
             states = zip(shared["states"], map(_optimizers.portions, optimizers), strict=True)
             return self._part | {
@@ -210,6 +216,8 @@ class Share:
         self._part["per_rank"][label] = self._encode_own(value, f"{label}/{PER_RANK}")
 
     def _encode(self, value: Any, path: str, box: Box | None = None) -> Any:
+        if self._leads_replica and not box:
+            return self._encode_own(value, path)
         return _tree.encode(value, path, functools.partial(self._store, box, False))
 
     def _encode_own(self, value: Any, path: str) -> Any:
@@ -269,6 +277,7 @@ def join(parts: list[Json], draft: Draft) -> Json:
             f"Names or shapes on {name_ranks(others)} are not rank 0's. {_SAME_MODEL}"
         )
     content: Json = parts[0] | {"local": [part["local"] for part in parts], "tensors": {}}
+    content["replicas"] = [part["replica"] for part in parts if "replica" in part]
     boxes: dict[str, dict[tuple[range, ...], tuple[str, Box]]] = {}
     for rank, part in enumerate(parts):
         for key, (box, dtype) in part["tensors"].items():
