@@ -8,6 +8,8 @@ from roundel._errors import HostsUpdatedInterrupt, PeerLostError, RoundelError
 from roundel._job import lifecycle
 from roundel._log import log
 from roundel._rendezvous import membership
+from roundel._training import registry
+from roundel._training.diloco import DiLoCoOptimizer
 from roundel.elastic._state import State, highest
 
 T = TypeVar("T")
@@ -45,6 +47,7 @@ def looped(func: Callable[..., T], reset: Callable[[], object]) -> Callable[...,
         while True:
             try:
                 if not first:
+                    registry.members()  # New workers wait in DiLoCo() for these to join them.
                     state.on_reset()
                 first = False
                 _sync(state, skip_sync)
@@ -52,6 +55,7 @@ def looped(func: Callable[..., T], reset: Callable[[], object]) -> Callable[...,
                     return func(state, *args, **kwargs)
                 except HostsUpdatedInterrupt as interrupt:
                     skip_sync = interrupt.skip_sync
+                    _average_replicas(state)
                     state._save_if_sound()  # It may have come from a check without a commit.
             except RoundelError as error:
                 if type(error) is RoundelError:
@@ -68,6 +72,13 @@ def looped(func: Callable[..., T], reset: Callable[[], object]) -> Callable[...,
             reset()
 
     return wrapper
+
+
+def _average_replicas(state: State) -> None:
+    """Keep what every host has learnt alone, before some leave or all take rank 0's state."""
+    for value in vars(state).values():
+        if isinstance(value, DiLoCoOptimizer):
+            value.average_replicas()
 
 
 def _sync(state: State, skip: bool) -> None:
