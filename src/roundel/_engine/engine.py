@@ -7,7 +7,7 @@ background thread that sleeps while nothing is pending.
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from threading import get_ident
 from typing import Any, NamedTuple, Protocol
@@ -232,6 +232,17 @@ class Engine:
                 self._needed.notify()
             return request.done
 
+    def when_done(self, request: Request, callback: Callable[[], None]) -> None:
+        """Call `callback` once `request` is done. It runs with the lock held, so it may only wake
+        another thread.
+        """
+        with self._lock:
+            if request.done:
+                return callback()
+            request.on_done = callback
+            if self._polling and not self._driver:
+                self._needed.notify()
+
     def wait(self, request: Request, *, blocking_call: bool = False) -> None:
         """Return when `request` is done, driving the group meanwhile, or raise its error."""
         if not request.done and self._tracer.active():
@@ -382,7 +393,7 @@ class Engine:
             for request in requests:
                 if request.keeps_name:
                     self._unseen[request.key] = request
-                request.done = True
+                request.set_done()
                 if self._pending.get(request.key) is request:  # Else it stood in for this rank.
                     del self._pending[request.key]
                 if request.key == JOIN_KEY:
@@ -406,7 +417,7 @@ class Engine:
         for request in self._pending.values():
             request.error = fault.error(request.label)
             request.error.__cause__ = cause
-            request.done = True
+            request.set_done()
         self._pending, self._fresh = {}, []
         self._changed.notify_all()
 

@@ -106,6 +106,7 @@ class Request:
     residual: "Residual | None" = None  # A reduction at 8 or 4 bits needs one.
     splits: Sequence[int] = ()  # alltoall: the rows to send to each rank.
     launch: Callable[[], None]  # graph_replay: launches the graph.
+    on_done: Callable[[], None] | None = None  # See `Engine.when_done`.
 
     # What the engine adds.
     modes: tuple[str, ...] = ()
@@ -147,6 +148,12 @@ class Request:
         copy.digest = self.digest ^ hash64(repr(context).encode()) if context else self.digest
         copy.on_gpu, copy.direct, copy.layout = self.on_gpu, self.direct, self.layout
         return copy
+
+    def set_done(self) -> None:
+        self.done = True
+        if callback := self.on_done:
+            self.on_done = None  # It may refer to this request, and would keep its tensors alive.
+            callback()
 
     def add_mode(self, mode: str) -> None:
         self.modes += (mode,)
