@@ -9,7 +9,7 @@ Nothing here is promised to users. Prefer a public name wherever one serves.
 """
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from roundel._collectives import sparse, start
@@ -20,11 +20,13 @@ from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._collectives.verbs.forms import Verb, eager
 from roundel._collectives.verbs.gradients import backward_options, with_gradient
 from roundel._engine.request import key_of
+from roundel._errors import StartupError
 from roundel._exits import describe_error, uncaught_error
 from roundel._job import lifecycle
 from roundel._job.lifecycle import leave
 from roundel._log import log
 from roundel._rendezvous import bootstrap, launchers
+from roundel._settings import Settings
 from roundel._training.checks.replicas import ReplicaCheck, find_difference, sample_stride
 from roundel._training.optimizer import Distributed, wrap
 from roundel._training.optimizer_state import check_optimizer, copy_state
@@ -36,10 +38,10 @@ from roundel.nn._placement.report import Copy, ModulePlacement
 __all__ = [  # noqa: RUF022
     # The job.
     "init_among", "is_homogeneous", "started_by_mpirun", "process_sets", "job_token", "until_join",
-    "leave", "describe_error", "uncaught_error", "log",
+    "launched_as", "leave", "describe_error", "uncaught_error", "log",
     # Collectives on lists of tensors or NumPy arrays, outside autograd. Each returns a `Handle`.
     "start_allreduce", "start_sparse_allreduce", "start_reducescatter", "start_allgather",
-    "start_broadcast", "start_alltoall",
+    "start_broadcast", "start_alltoall", "when_done",
     # `Verb` gives one of those its single, grouped and blocking forms, and makes repeats quick.
     "Verb", "eager",
     # Arguments.
@@ -73,6 +75,14 @@ def is_homogeneous() -> bool:
 def started_by_mpirun() -> bool:
     settings = lifecycle.current_job("mpi_enabled()").settings
     return any(launch.launcher == "mpirun" for launch in launchers.detect(settings))
+
+
+def launched_as() -> tuple[int, int]:
+    """The rank and the size that a launcher's variables give, or 0 and 1. It needs no job."""
+    launches = launchers.detect(Settings.from_environment())
+    if launches and launches[0].size == launchers.UNKNOWN:
+        raise StartupError("This launcher's variables give no size. Call init(), and then size().")
+    return (launches[0].rank, launches[0].size) if launches else (0, 1)
 
 
 def process_sets() -> dict[int, ProcessSet]:
@@ -113,6 +123,11 @@ def start_allreduce(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
 def start_sparse_allreduce(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
     """`start_allreduce` for sparse COO tensors."""
     return sparse.allreduce(values, under_join="all", **options)
+
+
+def when_done(handle: Handle[Any], callback: Callable[[], None]) -> None:
+    """Call `callback` once `handle.wait()` would not block. It may only wake another thread."""
+    handle._engine.when_done(handle._request, callback)
 
 
 def check_allreduce(name: str | None, op: Op, prescale: float, postscale: float) -> None:

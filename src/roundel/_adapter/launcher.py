@@ -2,6 +2,7 @@
 
 from roundel._launch.api import run_function
 from roundel._launch.arguments import add_shared, launch, number, to_options
+from roundel._launch.elastic.discovery import Discovery
 from roundel._launch.hosts import read_text
 from roundel._launch.mpirun import missing as why_no_mpi
 from roundel._launch.options import Options, UsageError
@@ -11,7 +12,7 @@ from roundel._settings import LOG_LEVELS, SWITCH_WORDS
 __all__ = [  # noqa: RUF022
     # From a command line or a file to the `Options` of a job.
     "add_shared", "number", "to_options", "Options", "UsageError", "read_text", "LOG_LEVELS",
-    "SWITCH_WORDS", "why_no_mpi",
+    "SWITCH_WORDS", "why_no_mpi", "Discovery",
     # Running that job.
     "launch", "run_function",
     # For ranks that another system starts.

@@ -1,0 +1,1 @@
+"""The part of Horovod's elastic launcher that outside code imports."""
