@@ -1,6 +1,6 @@
-"""Horovod's interface for TensorFlow 2. See docs/keras.md."""
+"""Horovod's interface for TensorFlow. See docs/tensorflow.md."""
 
-from horovod._keras.variables import broadcast_global_variables
+from horovod._keras import versions as _versions  # noqa: F401  First, to check the versions.
 from horovod.common import basics
 from horovod.common.basics import *  # noqa: F403
 from horovod.common.basics import is_homogeneous
@@ -12,19 +12,16 @@ from horovod.tensorflow._training import (
 )
 from horovod.tensorflow.compression import Compression  # type: ignore[assignment]
 from horovod.tensorflow.functions import *  # noqa: F403
-from horovod.tensorflow.functions import BroadcastGlobalVariablesHook
 from horovod.tensorflow.mpi_ops import *  # noqa: F403
 from horovod.tensorflow.sync_batch_norm import SyncBatchNormalization
 from horovod.tensorflow.util import _executing_eagerly as _executing_eagerly
 
 __all__ = [
-    "BroadcastGlobalVariablesHook",
     "Compression",
     "DistributedGradientTape",
     "DistributedOptimizer",
     "PartialDistributedGradientTape",
     "SyncBatchNormalization",
-    "broadcast_global_variables",
     "elastic",
     "is_homogeneous",
 ]

@@ -3,17 +3,23 @@
 Options are those of the `start_` functions in `roundel._adapter`.
 """
 
-from collections import Counter
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 import roundel
 from horovod.common._conventions import reducescatter_gradient_factor
-from horovod.tensorflow._graph import call, no_autograph
-from roundel import Average, Handle, ProcessSet, _adapter, global_process_set
+from horovod.tensorflow._graph import (
+    Finish,
+    call,
+    call_on_host,
+    for_session,
+    no_autograph,
+    unique_name,
+)
+from roundel import Average, Handle, _adapter, global_process_set
 
 
 class Backward(NamedTuple):
@@ -24,64 +30,84 @@ class Backward(NamedTuple):
 
     name: str
     key: Any
+    sequence: object
 
 
 Name = str | Backward | None
-Run = Callable[[list[Any], str | None], tuple[Handle[Any], list[Any]]]
-"""From the inputs and a name, to the finished collective and its outputs."""
+Split = Callable[[Any], tuple[Sequence[Any], Sequence[Any]]]
+"""From what a handle gives, to the results, and the answers: small values for the gradient."""
 Rule = Callable[[list[Any], list[Any], Backward], Sequence[Any]]
-"""From the results' gradients, the further outputs and a name, to the inputs' gradients."""
+"""From the results' gradients, the answers and a name, to the inputs' gradients."""
 
 
-def _like(tensor: Any, *, ragged: bool = False) -> Any:
+def like(tensor: Any, *, ragged: bool = False) -> Any:
     shape = tensor.shape
     if ragged and shape.rank is not None:
         shape = tf.TensorShape([None, *shape[1:]])
-    return tf.TensorSpec(shape, tensor.dtype)
+    return tf.TensorSpec(shape, tensor.dtype.base_dtype)
 
 
-_COUNTS = tf.TensorSpec([None], tf.int32)
+_COUNTS, _KEY = tf.TensorSpec([None], tf.int32), tf.TensorSpec([], tf.int64)
 
 
 @no_autograph
 def _collective(
     kind: str,
-    run: Run,
-    process_set: ProcessSet,
-    tensors: Sequence[Any],
-    specs: Sequence[Any],
-    name: Name,
+    starter: Callable[..., Handle[Any]],
+    split: Split,
     rule: Rule,
+    tensors: Sequence[Any],
+    name: Name,
+    options: dict[str, Any],
+    answers: Sequence[Any] = (),
     also: Sequence[Any] = (),
 ) -> list[Any]:
-    """One result for each of `tensors`, then further outputs. `also` are further inputs."""
-    count, traced = len(tensors), not tf.executing_eagerly()
+    """One result for each of `tensors`, and then the `answers`.
+
+    `starter` is called with the tensors, the values of `also`, and the options.
+    """
+    if not (count := len(tensors)):
+        return []
+    traced, is_gradient = not tf.executing_eagerly(), isinstance(name, Backward)
+    process_set = options.get("process_set", global_process_set)
     text = name.name if isinstance(name, Backward) else name
     if not isinstance(text, str | None):
         raise TypeError(f"{kind}: a name must be a string, not {type(text).__name__}.")
+    if for_session():
+        purpose = options.get("context", {}).get("the call", "unnamed")
+        text = unique_name(text or purpose, among=(kind, id(process_set)))
+    keeps_shape = kind in ("allreduce", "broadcast")
+    how = options | {"blocking": not traced or text is None}
+    if in_place := traced and keeps_shape:
+        how["in_place"] = True
 
-    def work(arrays: list[Any]) -> list[Any]:
-        actual = f"{text} ({int(arrays.pop()):x})" if isinstance(name, Backward) else text
-        handle, results = run(arrays, actual)
-        key = _adapter.operation_key(handle)
-        if traced and isinstance(name, str):
-            uses = _adapter.until_join(process_set).setdefault("uses of names", Counter())
-            uses[key] += 1
-            key += uses[key]
-        return [*results, key % 2**63]
+    def start(values: list[Any], arrays: list[Any]) -> tuple[Handle[Any], Finish]:
+        actual = f"{text} ({int(arrays.pop()):x})" if is_gradient else text
+        handle = starter(values, *arrays, name=actual, **how)
 
-    sequence: Any = None if name is None else (kind, name)
+        def finish() -> tuple[Sequence[Any], Sequence[Any]]:
+            results, given = split(handle.wait())
+            key = _adapter.operation_key(handle)
+            if traced and text is not None and not is_gradient:
+                uses = _adapter.until_join(process_set).setdefault("uses of names", {})
+                uses[key] = uses.get(key, 0) + 1
+                key += uses[key]
+            return results, [*given, key % 2**63]
+
+        return handle, finish
+
+    sequence: Any = None if text is None else (kind, text)
     if isinstance(name, Backward):
-        sequence, also = object(), [*also, name.key]
+        sequence, also = name.sequence, [*also, name.key]
+    specs = [like(tensor, ragged=not keeps_shape) for tensor in tensors]
+    run = functools.partial(call, start, sequence=sequence, in_place=in_place)
     further: list[Any] = []
 
     @tf.custom_gradient
     def forward(*inputs: Any) -> Any:
-        *outputs, key = call(
-            work, [*inputs, *also], [*specs, tf.TensorSpec([], tf.int64)], sequence
-        )
+        *outputs, key = run(inputs, also, specs, [*answers, _KEY])
         further.extend(outputs[count:])
-        backward = Backward(f"gradient of {kind} {text or ''}".strip()[:200], key)
+        backward = Backward(f"gradient of {kind} {text or ''}".strip()[:200], key, object())
 
         def gradient(*incoming: Any) -> list[Any]:
             smooth = [x.dtype.is_floating or x.dtype.is_complex for x in inputs]
@@ -94,29 +120,41 @@ def _collective(
 
         return outputs[:count], no_autograph(gradient)
 
-    return [*forward(*tensors), *further] if count else []
+    return [*forward(*tensors), *further]
+
+
+_REDUCTION = ("op", "prescale", "postscale", "compression")
+_PLAIN = {*_REDUCTION, "name", "process_set", "blocking", "in_place"}
+_repeated_allreduce = _adapter.Verb(_adapter.start_allreduce, _REDUCTION, in_place=True)
+
+
+def _start_allreduce(values: list[Any], **how: Any) -> Handle[Any]:
+    """A graph may name each of many small tensors, so those take the quick way of repeated calls.
+
+    The handle then gives one tensor, and not a list.
+    """
+    if how["blocking"] or len(values) > 1 or how.keys() != _PLAIN:
+        return _adapter.start_allreduce(values, **how)
+    reduction = tuple([how[option] for option in _REDUCTION])
+    return _repeated_allreduce.start(values[0], how["process_set"], how["name"], reduction)
 
 
 def allreduce(tensors: Sequence[Any], name: Name = None, **options: Any) -> list[Any]:
-    def run(arrays: list[Any], name: str | None) -> tuple[Handle[Any], list[Any]]:
-        handle = _adapter.start_allreduce(arrays, name=name, blocking=True, **options)
-        return handle, handle.wait()
-
     def rule(gradients: list[Any], _: list[Any], name: Backward) -> list[Any]:
         return allreduce(gradients, name, **options)
 
-    process_set = options.get("process_set", global_process_set)
-    return _collective("allreduce", run, process_set, tensors, [*map(_like, tensors)], name, rule)
+    def split(results: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        return results if isinstance(results, list) else [results], ()
+
+    return _collective("allreduce", _start_allreduce, split, rule, tensors, name, options)
 
 
 def allgather(tensors: Sequence[Any], name: Name = None, **options: Any) -> list[Any]:
     process_set = options["process_set"]
 
-    def run(arrays: list[Any], name: str | None) -> tuple[Handle[Any], list[Any]]:
-        handle = _adapter.start_allgather(arrays, name=name, blocking=True, **options)
-        (results, counts), position = handle.wait(), process_set.rank()
-        spans = [[sum(rows[:position]), sum(rows[: position + 1])] for rows in counts]
-        return handle, [*results, *spans]
+    def split(outcome: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        (results, counts), position = outcome, process_set.rank()
+        return results, [[sum(rows[:position]), sum(rows[: position + 1])] for rows in counts]
 
     def rule(gradients: list[Any], spans: list[Any], name: Backward) -> list[Any]:
         means = allreduce(gradients, name, op=Average, process_set=process_set)
@@ -125,59 +163,62 @@ def allgather(tensors: Sequence[Any], name: Name = None, **options: Any) -> list
             for tensor, mean, span in zip(tensors, means, spans, strict=True)
         ]
 
-    specs = [_like(tensor, ragged=True) for tensor in tensors] + [_COUNTS] * len(tensors)
-    return _collective("allgather", run, process_set, tensors, specs, name, rule)[: len(tensors)]
+    spans = [_COUNTS] * len(tensors)
+    return _collective(
+        "allgather", _adapter.start_allgather, split, rule, tensors, name, options, spans
+    )[: len(tensors)]
 
 
 def broadcast(tensors: Sequence[Any], root: Any, name: Name = None, **options: Any) -> list[Any]:
     process_set = options.get("process_set", global_process_set)
 
-    def run(arrays: list[Any], name: str | None) -> tuple[Handle[Any], list[Any]]:
-        handle = _adapter.start_broadcast(arrays, root, name=name, blocking=True, **options)
-        return handle, [*handle.wait(), roundel.rank() == root]
+    def split(results: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        return results, [roundel.rank() == root]
 
-    def rule(gradients: list[Any], further: list[Any], name: Backward) -> list[Any]:
+    def rule(gradients: list[Any], is_root: list[Any], name: Backward) -> list[Any]:
         means = allreduce(gradients, name, op=Average, process_set=process_set)
-        return [tf.where(further[0], mean, tf.zeros_like(mean)) for mean in means]
+        return [tf.where(is_root[0], mean, tf.zeros_like(mean)) for mean in means]
 
-    specs = [*map(_like, tensors), tf.TensorSpec([], tf.bool)]
-    return _collective("broadcast", run, process_set, tensors, specs, name, rule)[: len(tensors)]
+    starter = functools.partial(_adapter.start_broadcast, root=root)
+    answers = [tf.TensorSpec([], tf.bool)]
+    return _collective("broadcast", starter, split, rule, tensors, name, options, answers)[:-1]
 
 
 def alltoall(tensor: Any, splits: Any, name: Name = None, **options: Any) -> list[Any]:
     """The result, and the number of rows from each rank."""
 
-    def run(arrays: list[Any], name: str | None) -> tuple[Handle[Any], list[Any]]:
-        counts = None if splits is None else arrays[1]
-        handle = _adapter.start_alltoall(arrays[0], counts, name=name, blocking=True, **options)
-        return handle, list(handle.wait())
+    def starter(values: list[Any], *counts: Any, **how: Any) -> Handle[Any]:
+        return _adapter.start_alltoall(values[0], *counts, **how)
 
-    def rule(gradients: list[Any], further: list[Any], name: Backward) -> list[Any]:
-        return alltoall(gradients[0], further[0], name, **options)[:1]
+    def split(outcome: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        return outcome[:1], outcome[1:]
 
-    specs, also = [_like(tensor, ragged=True), _COUNTS], [] if splits is None else [splits]
-    return _collective("alltoall", run, options["process_set"], [tensor], specs, name, rule, also)
+    def rule(gradients: list[Any], received: list[Any], name: Backward) -> list[Any]:
+        return alltoall(gradients[0], received[0], name, **options)[:1]
+
+    also = [] if splits is None else [splits]
+    return _collective("alltoall", starter, split, rule, [tensor], name, options, [_COUNTS], also)
 
 
 def reducescatter(tensors: Sequence[Any], name: Name = None, **options: Any) -> list[Any]:
     process_set, word = options["process_set"], _adapter.op_name(options["op"])
 
-    def run(arrays: list[Any], name: str | None) -> tuple[Handle[Any], list[Any]]:
-        handle = _adapter.start_reducescatter(arrays, name=name, blocking=True, **options)
-        return handle, [*handle.wait(), reducescatter_gradient_factor(options)]
+    def split(results: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        return results, [reducescatter_gradient_factor(options)]
 
-    def rule(gradients: list[Any], further: list[Any], name: Backward) -> list[Any]:
+    def rule(gradients: list[Any], factor: list[Any], name: Backward) -> list[Any]:
         if word not in ("sum", "average"):
             raise ValueError(f"reducescatter has a gradient for Sum and Average, not for {word}.")
         wholes = allgather(gradients, name, process_set=process_set)
-        return [whole * tf.cast(further[0], whole.dtype) for whole in wholes]
+        return [whole * tf.cast(factor[0], whole.dtype) for whole in wholes]
 
-    specs = [*(_like(tensor, ragged=True) for tensor in tensors), tf.TensorSpec([], tf.float64)]
-    return _collective("reducescatter", run, process_set, tensors, specs, name, rule)[
-        : len(tensors)
-    ]
+    answers = [tf.TensorSpec([], tf.float64)]
+    return _collective(
+        "reducescatter", _adapter.start_reducescatter, split, rule, tensors, name, options, answers
+    )[:-1]
 
 
-def read_when_run(read: Callable[[], int]) -> Any:
-    """What `read` returns when the graph runs."""
-    return call(lambda _: [np.int32(read())], [], [tf.TensorSpec([], tf.int32)])[0]
+def read_when_run(read: Callable[[], int], name: str | None = None) -> Any:
+    """What `read` returns when the graph runs. `name` is the name of that tensor."""
+    (value,) = call_on_host(lambda _: [read()], [], [tf.TensorSpec([], tf.int32)])
+    return value if name is None else tf.identity(value, name)

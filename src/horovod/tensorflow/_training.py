@@ -4,13 +4,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from horovod._keras.gradients import Reducer
+from horovod._keras.gradients import reducer_for
 from horovod._keras.optimizer import distribute, weights_of
 from horovod.common.basics import Average, ProcessSet, global_process_set
 from horovod.tensorflow._bridge import TensorFlowBridge
 from horovod.tensorflow._graph import no_autograph
+from horovod.tensorflow._v1_optimizer import V1Optimizer
 from horovod.tensorflow.compression import Compression
-from roundel._adapter import Op, Options
+from roundel._adapter import Op
 
 
 class DistributedGradientTape(tf.GradientTape):
@@ -42,14 +43,7 @@ class DistributedGradientTape(tf.GradientTape):
             )
         object.__setattr__(self, "__dict__", vars(gradtape))  # One recording serves both.
         self._local_tape = getattr(gradtape, "_local_tape", gradtape)
-        options = Options(
-            op=op,
-            compression=compression,
-            process_set=process_set,
-            predivide=gradient_predivide_factor,
-            sparse_as_dense=sparse_as_dense,
-        )
-        self._reducer = Reducer(TensorFlowBridge(), options, scale_local_gradients)
+        self._reducer = reducer_for(TensorFlowBridge(), **locals())
 
     def register_local_source(self, source: Any) -> None:
         """Leave `source` to each rank: its gradient is not reduced."""
@@ -109,7 +103,12 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """As `horovod.keras.DistributedOptimizer`. Use this or the tape: with both, gradients are
-    reduced twice.
+    """As `horovod.keras.DistributedOptimizer`, also for the optimizers of `tf.compat.v1.train`.
+
+    Those reduce in `compute_gradients` or `minimize`. Use this or the tape: with both, gradients
+    are reduced twice.
     """
+    if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        reducer = reducer_for(TensorFlowBridge(), **locals())
+        return V1Optimizer(optimizer, name, use_locking, reducer)
     return distribute(**locals())

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 import torch
 
+import roundel
 from horovod.common._conventions import Compressor, NoneCompressor
 from roundel._adapter import Cast
 
@@ -26,6 +27,7 @@ class Compression:
     none = _Cast("none", None)
     fp16 = _Cast("fp16", torch.float16)
     bf16 = _Cast("bf16", torch.bfloat16)
+    int8, int4 = roundel.Compression.int8, roundel.Compression.int4  # To be refused clearly.
 
 
 class FP16Compressor(Compressor):

@@ -3,10 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
+from horovod._keras.gradients import label
 from horovod.common.elastic import VariableState
 from horovod.keras.elastic import KerasState, run
-from horovod.tensorflow._graph import refuse_session
+from horovod.tensorflow._graph import for_session
 from horovod.tensorflow.functions import broadcast_variables
+from roundel._adapter import start_broadcast
 
 __all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
 
@@ -21,26 +26,56 @@ class TensorFlowKerasState(KerasState):
 
 
 class TensorFlowState(VariableState):
-    """A list of variables, and any further values, which become attributes."""
+    """A list of variables, and any further values, which become attributes.
+
+    It adds nothing to a graph, so that may have been finalized.
+
+    Args:
+        variables: In a session's graph, all global variables by default. They must be initialized.
+        session: The session that holds them: by default, the default session.
+        **kwargs: The further values.
+
+    Raises:
+        ValueError: If eager code gives no variables, or a graph has no session.
+    """
 
     def __init__(
-        self, variables: Iterable[Any] | None = None, session: None = None, **kwargs: Any
+        self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any
     ) -> None:
-        if session is not None:
-            raise refuse_session("TensorFlowState")
-        if variables is None:
+        self.session = session or (tf.compat.v1.get_default_session() if for_session() else None)
+        if for_session() and not self.session:
+            raise ValueError("TensorFlowState needs the session that holds the variables.")
+        if variables is None and not self.session:
             raise ValueError(
-                "TensorFlowState needs `variables`: TensorFlow 2 keeps no list of all."
+                "TensorFlowState needs `variables`: eager execution keeps no list of all."
             )
+        if variables is None:
+            variables = self.session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
         self.variables = list(variables)
         super().__init__(**kwargs)
 
+    def _read(self) -> list[Any]:
+        """Copies, since a session may give arrays on its variables' own memory."""
+        values = self.session.run(self.variables) if self.session else self.variables
+        return [np.array(value if self.session else value.numpy()) for value in values]
+
+    def _write(self, values: list[Any]) -> None:
+        for variable, value in zip(self.variables, values, strict=True):
+            if self.session:  # A session may take over an array that it is fed.
+                initializer = variable.initializer
+                self.session.run(initializer, {initializer.inputs[1]: value.copy()})
+            else:
+                variable.assign(value)
+
     def _save_variables(self) -> None:
-        self._saved_variables = [variable.numpy() for variable in self.variables]
+        self._saved_variables = self._read()
 
     def _restore_variables(self) -> None:
-        for variable, value in zip(self.variables, self._saved_variables, strict=True):
-            variable.assign(value)
+        self._write(self._saved_variables)
 
     def _broadcast_variables(self) -> None:
-        broadcast_variables(self.variables, 0)
+        if self.session:
+            labels = tuple(label(i, None) for i in range(len(self.variables)))
+            self._write(start_broadcast(self._read(), 0, labels=labels, blocking=True).wait())
+        else:
+            broadcast_variables(self.variables, 0)

@@ -1,6 +1,7 @@
-"""Horovod's collectives for TensorFlow, eager or inside `tf.function`.
+"""Horovod's collectives for TensorFlow, eager, inside `tf.function` or in a session's graph.
 
 Named calls pair up by name, in any order. Unnamed ones pair up in program order, as in eager code.
+A session has no such order, so there they are named after their first tensor.
 The device arguments are accepted and have no effect.
 """
 
@@ -16,7 +17,7 @@ from horovod.common._conventions import compressed, resolve_op
 from horovod.common.basics import Average
 from horovod.tensorflow import _collectives
 from horovod.tensorflow._bridge import TensorFlowBridge
-from horovod.tensorflow._graph import no_autograph
+from horovod.tensorflow._graph import for_session, no_autograph
 from horovod.tensorflow.compression import Compression
 from roundel import ProcessSet, global_process_set, is_initialized, local_rank, local_size, rank
 from roundel._adapter import Op, job_token, process_sets
@@ -46,7 +47,9 @@ _basics = SimpleNamespace(
 )
 
 
-def _scoped(name: str | None, ignore_name_scope: bool) -> str | None:
+def _full_name(name: str | None, ignore_name_scope: bool, tensors: list[Any]) -> str | None:
+    if name is None and tensors and for_session():
+        return getattr(tensors[0], "name", None)
     if not isinstance(name, str) or ignore_name_scope or tf.executing_eagerly():
         return name
     return f"{scope}/{name}" if (scope := tf.get_current_name_scope()) else name
@@ -108,7 +111,8 @@ def grouped_allreduce(
     name: str | None = None,
 ) -> list[Any]:
     """`allreduce` of several tensors in one operation."""
-    tensors, name = _group(tensors), _scoped(name, ignore_name_scope)
+    tensors = _group(tensors)
+    name = _full_name(name, ignore_name_scope, tensors)
     options = {"op": resolve_op(average, op), "name": name, "process_set": process_set}
     factors = {"prescale": prescale_factor, "postscale": postscale_factor}
     dense = _dense(x for x in tensors if not _bridge.is_sparse(x))
@@ -140,7 +144,8 @@ def grouped_allgather(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """`allgather` of several tensors in one operation."""
-    name = _scoped(name, ignore_name_scope)
+    tensors = _group(tensors)
+    name = _full_name(name, ignore_name_scope, tensors)
     return _collectives.allgather(_dense(tensors), name, process_set=process_set)
 
 
@@ -153,7 +158,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """The root's `tensor`. `root_rank` is a rank of the job, whatever the process set."""
-    name = _scoped(name, ignore_name_scope)
+    name = _full_name(name, ignore_name_scope, [tensor])
     return _collectives.broadcast(_dense([tensor]), root_rank, name, process_set=process_set)[0]
 
 
@@ -164,7 +169,10 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
-    """Assign the root's values to a list of TensorFlow or Keras variables, and return the list."""
+    """Assign the root's values to a list of TensorFlow or Keras variables, and return the list.
+
+    In a session's graph it returns the assignments instead, which must be run.
+    """
     variables = _group(variables)
     for variable in variables:
         if not hasattr(variable, "assign"):
@@ -172,13 +180,12 @@ def broadcast_(
     values = _collectives.broadcast(
         _dense(variables),
         root_rank,
-        _scoped(name, False),
+        _full_name(name, False, []),
         process_set=process_set,
         labels=tuple(label(i, None) for i in range(len(variables))),
     )
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
-    return variables
+    assigned = [variable.assign(value) for variable, value in zip(variables, values, strict=True)]
+    return assigned if for_session() else variables
 
 
 @no_autograph
@@ -193,7 +200,7 @@ def alltoall(
 
     With `splits`, the number of rows that came from each rank is returned too.
     """
-    name = _scoped(name, ignore_name_scope)
+    name = _full_name(name, ignore_name_scope, [tensor])
     tensor = tf.convert_to_tensor(tensor)
     result, received = _collectives.alltoall(tensor, splits, name, process_set=process_set)
     return result if splits is None else (result, received)
@@ -217,7 +224,7 @@ def reducescatter(
         _dense([tensor]),
         compression,
         op=op,
-        name=_scoped(name, ignore_name_scope),
+        name=_full_name(name, ignore_name_scope, [tensor]),
         process_set=process_set,
         prescale=prescale_factor,
         postscale=postscale_factor,
@@ -235,11 +242,13 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Any]:
     """`reducescatter` of several tensors in one operation."""
+    tensors = _group(tensors)
     return compressed(
         _collectives.reducescatter,
         _dense(tensors),
         compression,
         op=op,
+        name=_full_name(None, True, tensors),
         process_set=process_set,
         prescale=prescale_factor,
         postscale=postscale_factor,
@@ -262,7 +271,7 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
             raise ValueError(f"size_op: there is no process set {process_set_id!r:.80}.")
         return process_sets()[process_set_id].size()
 
-    return _collectives.read_when_run(read)
+    return _collectives.read_when_run(read, name)
 
 
 @no_autograph
@@ -274,22 +283,22 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
             return process_sets()[process_set_id].included()
         return -2 if is_initialized() else -1
 
-    return _collectives.read_when_run(read)
+    return _collectives.read_when_run(read, name)
 
 
 @no_autograph
 def rank_op(name: str | None = None) -> Any:
     """`rank()`, read when the graph runs."""
-    return _collectives.read_when_run(rank)
+    return _collectives.read_when_run(rank, name)
 
 
 @no_autograph
 def local_rank_op(name: str | None = None) -> Any:
     """`local_rank()`, read when the graph runs."""
-    return _collectives.read_when_run(local_rank)
+    return _collectives.read_when_run(local_rank, name)
 
 
 @no_autograph
 def local_size_op(name: str | None = None) -> Any:
     """`local_size()`, read when the graph runs."""
-    return _collectives.read_when_run(local_size)
+    return _collectives.read_when_run(local_size, name)

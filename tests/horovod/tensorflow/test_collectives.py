@@ -1,24 +1,17 @@
 """TensorFlow's collectives and their gradients. Each rank has one thread to run graphs on."""
 
+import functools
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from roundel._job.lifecycle import current_job
+from tests.horovod.tensorflow.modes import EVERY_VERSION, compiled, modules
 
-MODES = pytest.mark.parametrize("mode", ["eager", "function"])
-
-
-def modules():
-    import tensorflow as tf
-
-    import horovod.tensorflow as hvd
-
-    return tf, hvd
-
-
-def compiled(function, mode):
-    return function if mode == "eager" else modules()[0].function(function, autograph=False)
+pytestmark = EVERY_VERSION
+MODES = pytest.mark.parametrize("mode", ["eager", "function", "session"])
 
 
 @MODES
@@ -69,7 +62,7 @@ def test_results(trio, mode, name):
     trio.run(work)
 
 
-@pytest.mark.parametrize("mode", ["eager", "function", "tape outside"])
+@pytest.mark.parametrize("mode", ["eager", "function", "session", "tape outside"])
 def test_gradients(trio, mode):
     def work():
         tf, hvd = modules()
@@ -93,7 +86,7 @@ def test_gradients(trio, mode):
 
         inner = compiled(forward, "function" if mode == "tape outside" else "eager")
 
-        def gradients(xs):
+        def gradients(*xs):
             with tf.GradientTape() as tape:
                 tape.watch(xs)
                 loss = inner(xs)
@@ -111,19 +104,19 @@ def test_gradients(trio, mode):
             [3, 6, 6, 12],
             ramp[:2] * 7,
         ]
-        actual = compiled(gradients, "function" if mode == "function" else "eager")(xs)
+        actual = compiled(gradients, "eager" if mode == "tape outside" else mode)(*xs)
         for got, wanted in zip(actual, expected, strict=True):
             assert_allclose(got, wanted, rtol=1e-6)
 
     trio.run(work)
 
 
-def test_named_chains_in_any_order_cannot_starve_the_one_thread(trio):
+@pytest.mark.parametrize("mode", ["function", "session"])
+def test_named_chains_in_any_order_cannot_starve_the_one_thread(trio, mode):
     def work():
         tf, hvd = modules()
         order = np.random.default_rng(hvd.rank()).permutation(8).tolist()
 
-        @tf.function
         def step(x):
             results = {}
             for i in order:
@@ -133,6 +126,7 @@ def test_named_chains_in_any_order_cannot_starve_the_one_thread(trio):
                     results[-1] = hvd.allreduce(x)
             return results
 
+        step = compiled(step, mode)
         for x in range(10):
             got = {i: int(y) for i, y in step(tf.constant(x + hvd.rank())).items()}
             assert got == {i: 9 * i * (x + 1 + i) for i in range(8)} | {-1: x + 1}
@@ -213,6 +207,51 @@ def test_sparse_tensors_and_process_sets(trio, mode):
 
 
 @MODES
+def test_an_average_of_integer_slices_is_a_true_division(pair, mode):
+    def work():
+        tf, hvd = modules()
+
+        def step(dtype, op):
+            slices = tf.IndexedSlices(tf.constant([3 + 2 * hvd.rank()], dtype), tf.constant([0]))
+            return hvd.allreduce(slices, op=op).values
+
+        for dtype, quotient in [(tf.int8, "float32"), (tf.int32, "float64"), (tf.int64, "float64")]:
+            means, sums = compiled(lambda d=dtype: [step(d, hvd.Average), step(d, hvd.Sum)], mode)()
+            assert means.dtype == quotient and sums.dtype == dtype
+            assert_array_equal([means, tf.cast(sums, quotient)], [[1.5, 2.5], [3, 5]])
+
+    pair.run(work)
+
+
+@MODES
+def test_inputs_are_left_alone_whatever_their_dtype_and_shape(pair, mode):
+    """A graph reduces in place where it can. `shared` is needed again, and `own` is not."""
+
+    def work():
+        tf, hvd = modules()
+        random, factor = np.random.default_rng(7), 1 + hvd.rank()
+        kinds = ["int8", "int16", "uint8", "int64", "float16", "float64", "complex64", "complex128"]
+        shapes = [random.integers(4, size=random.integers(4)) for _ in kinds]
+        bases = [random.integers(9, size=s).astype(k) for s, k in zip(shapes, kinds, strict=True)]
+        bases.append(random.integers(9, size=300_001).astype("float32"))
+
+        def step(*xs):
+            shared, own = [x + x for x in xs], [x + x + x for x in xs]
+            sums = hvd.grouped_allreduce([*shared, *own, *xs], op=hvd.Sum)
+            with tf.control_dependencies(sums):
+                return [*sums, *(x + x for x in shared), hvd.broadcast(xs[-1], 1), xs[-1] + 0]
+
+        step, inputs = compiled(step, mode), [tf.constant(base * factor) for base in bases]
+        wanted = [b * k for k in (6, 9, 3, 4 * factor) for b in bases]
+        for _ in range(2):
+            expected = [*wanted, bases[-1] * 2, bases[-1] * factor]
+            for got, value in zip(step(*inputs), expected, strict=True):
+                assert_array_equal(got, value)
+
+    pair.run(work)
+
+
+@MODES
 def test_join(trio, mode):
     def work():
         _, hvd = modules()
@@ -233,25 +272,21 @@ def test_errors_name_the_mistake_and_leave_the_job_usable(pair):
         with pytest.raises(tf.errors.FailedPreconditionError, match=r"rank 1: \(3,\)") as caught:
             hvd.allreduce(x)
         assert isinstance(caught.value, HorovodInternalError)
-        for name in (None, "w"):
-            with pytest.raises(tf.errors.OpError, match=r"rank 1: \(3,\)"):
-                compiled(lambda name=name: hvd.allreduce(x, name=name), "function")()
-        for mode in ("eager", "function"):
+        for mode, name in itertools.product(["eager", "function", "session"], [None, "w"]):
+            with pytest.raises(tf.errors.FailedPreconditionError, match=r"rank 1: \(3,\)"):
+                compiled(functools.partial(hvd.allreduce, name=name), mode)(x)
             with pytest.raises(tf.errors.InvalidArgumentError, match="root_rank is 5"):
-                compiled(lambda: hvd.broadcast(x, 5), mode)()
+                compiled(functools.partial(hvd.broadcast, root_rank=5, name=name), mode)(x)
+            with pytest.raises(tf.errors.InvalidArgumentError, match="tensor of string"):
+                compiled(hvd.allgather, mode)(tf.constant(["text"]))
         with pytest.raises(ValueError, match="Pass only op"):
             hvd.allreduce(x, average=True, op=hvd.Sum)
         with pytest.raises(ValueError, match="jit_compile=False"):
             tf.function(hvd.allreduce, jit_compile=True)(x)
-        with tf.Graph().as_default(), pytest.raises(RuntimeError, match="TensorFlow 1"):
-            hvd.allreduce(tf.ones(2))
-        for call in (
-            lambda: hvd.broadcast_global_variables(0),
-            lambda: hvd.BroadcastGlobalVariablesHook(0),
-            lambda: hvd.broadcast_object(1, session=object()),
-        ):
-            with pytest.raises(RuntimeError, match="TensorFlow 1"):
-                call()
+        with pytest.raises(RuntimeError, match="is for sessions"):
+            hvd.broadcast_global_variables(0)
+        with pytest.raises(ImportError, match="not part of Roundel"):
+            import horovod.tensorflow.data.compute_service  # noqa: F401
         assert hvd.broadcast_object_fn(1)(hvd.rank()) == 1
         assert hvd.allgather_object(hvd.rank()) == [0, 1]
 
