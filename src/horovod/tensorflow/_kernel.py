@@ -55,7 +55,7 @@ _release = _bind("DeleteTensor", None, _P)
 _new_status = _bind("NewStatus", _P)
 _delete_status = _bind("DeleteStatus", None, _P)
 _UNREAD = _new_status()  # For calls that cannot fail, or whose result shows it. They hold the GIL.
-_memory_at = (c_char * 2**47).from_address  # One type for all sizes, since types are slow to make.
+_memory_at: Any = (c_char * 2**47).from_address  # One type for all sizes: types are slow to make.
 _thread = threading.local()
 
 

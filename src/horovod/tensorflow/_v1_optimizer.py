@@ -17,7 +17,9 @@ class V1Optimizer(tf.compat.v1.train.Optimizer):
         self, optimizer: Any, name: str | None, use_locking: bool, reducer: Reducer
     ) -> None:
         super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
-        self._optimizer = optimizer._optimizer if isinstance(optimizer, V1Optimizer) else optimizer
+        self._optimizer: Any = (
+            optimizer._optimizer if isinstance(optimizer, V1Optimizer) else optimizer
+        )
         self._reducer = reducer
         self._due: dict[Any, Any] = {}  # For each variable, whether its last pass ended a step.
         self._track_trackable(self._optimizer, "optimizer")

@@ -42,15 +42,16 @@ class TensorFlowState(VariableState):
     def __init__(
         self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any
     ) -> None:
-        self.session = session or (tf.compat.v1.get_default_session() if for_session() else None)
+        default = tf.compat.v1.get_default_session() if for_session() else None
+        self.session: Any = session or default
         if for_session() and not self.session:
             raise ValueError("TensorFlowState needs the session that holds the variables.")
-        if variables is None and not self.session:
+        if variables is None and self.session:
+            variables = self.session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
+        if variables is None:
             raise ValueError(
                 "TensorFlowState needs `variables`: eager execution keeps no list of all."
             )
-        if variables is None:
-            variables = self.session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
         self.variables = list(variables)
         super().__init__(**kwargs)
 
