@@ -19,6 +19,7 @@ from tests.support.loading import (
     noise,
     numbers_in,
     record,
+    warnings_of,
 )
 
 
@@ -65,6 +66,15 @@ def test_weights_give_the_gradient_of_the_global_batch(ranks):
         return model.state_dict()
 
     torch.testing.assert_close(ranks(3).run(work), ranks(1).run(work) * 3)
+
+
+def test_a_script_that_ignores_the_weight_of_a_filler_is_warned_once(ranks):
+    def work():
+        careless, careful = DataLoader(range(5), 2), DataLoader(range(5), 2)
+        said = warnings_of(lambda: [*careless, *careless, *record(careful)])
+        return said.count("has not read loader.weight")
+
+    assert ranks(2).run(work) == [0, 1]
 
 
 def test_each_epoch_and_seed_has_its_own_order_and_noise(alone):
@@ -234,6 +244,11 @@ def test_ranks_that_disagree_are_told_what_differs(ranks):
 def test_bad_options_are_refused(options, words):
     with pytest.raises(ValueError, match=words):
         DataLoader(range(4), **options)
+
+
+def test_an_option_that_could_not_take_effect_cannot_be_assigned():
+    with pytest.raises(ValueError, match="collate_fn cannot be changed"):
+        DataLoader(range(4), 2).collate_fn = list
 
 
 def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(alone):

@@ -1,7 +1,5 @@
 """The loader over streams."""
 
-import io
-import logging
 
 import pytest
 import torch
@@ -17,6 +15,7 @@ from tests.support.loading import (
     global_batches,
     numbers_in,
     record,
+    warnings_of,
 )
 
 LENGTHS = 7, 0, 12
@@ -24,15 +23,6 @@ LENGTHS = 7, 0, 12
 
 def own_numbers(lengths=LENGTHS):
     return range(100 * roundel.rank(), 100 * roundel.rank() + lengths[roundel.rank()])
-
-
-def warnings_of(function):
-    logging.getLogger("roundel").addHandler(handler := logging.StreamHandler(io.StringIO()))
-    try:
-        function()
-    finally:
-        logging.getLogger("roundel").removeHandler(handler)
-    return handler.stream.getvalue()
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -72,7 +72,7 @@ def test_workers_end_when_their_rank_is_killed(fresh_ranks, in_thread):
 
 
 PROGRAM = """
-import os, signal, sys, roundel
+import multiprocessing, os, signal, sys, time, roundel
 from tests.data.loading.test_workers import STOP_SIGNALS, Pids
 
 if __name__ == "__main__":
@@ -86,6 +86,9 @@ if __name__ == "__main__":
         pid = next(batches)
         for number in STOP_SIGNALS:
             os.killpg(0, number)
+    # The program's other children still heed SIGTERM, or the exit would wait for this one.
+    context = multiprocessing.get_context("forkserver")
+    context.Process(target=time.sleep, args=[600], daemon=True).start()
     print(pid)
     sys.exit(143)
 """

@@ -15,6 +15,7 @@ from roundel._data.loading.stream_reader import StreamReader, has_exact_state
 from roundel._data.loading.streams import Places, StreamSource
 from roundel._data.loading.workers import Workers
 from roundel._data.sampler import ShardSampler, at_least
+from roundel._log import log
 from roundel.nn._nested import parts, rebuild
 
 T = TypeVar("T")
@@ -50,10 +51,6 @@ class DataLoader(data.DataLoader[T]):
             buffer, which that leaves out.
         process_set: The ranks that share the data.
         **options: PyTorch's other options. `drop_last` drops an incomplete global batch.
-
-    Attributes:
-        weight: The factor for the current batch's mean loss, with which the ranks' average
-            gradient is that of the global batch. It is 1 when all ranks have equally many samples.
 
     Raises:
         ValueError: If the options contradict each other.
@@ -105,7 +102,8 @@ class DataLoader(data.DataLoader[T]):
             seed = self.generator.initial_seed() if self.generator else 0
         self.seed = at_least(0, seed, "DataLoader: seed")
         self.device = None if device is None else torch.device(device)
-        self.weight = 1.0
+        self._weight = 1.0
+        self._heeds_weight = False  # Whether the script has read it, or has been told to.
 
         batching = Batching(batched, each, total, self.drop_last, self.collate_fn)
         self._source: Source
@@ -136,6 +134,20 @@ class DataLoader(data.DataLoader[T]):
         self._workers: tuple[object, Workers] | None = None
         self._epochs_loop: object = None  # Stands for the running call of `epochs`.
         self._go_to(Progress())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("collate_fn", "num_workers", "global_batch_size") and "_source" in vars(self):
+            raise ValueError(f"DataLoader: {name} cannot be changed. Make a new loader.")
+        super().__setattr__(name, value)
+
+    @property
+    def weight(self) -> float:
+        """The factor for the current batch's mean loss that makes every sample count alike.
+
+        It is 1 when all ranks have equally many samples, and 0 for a filler.
+        """
+        self._heeds_weight = True
+        return self._weight
 
     @property
     def epoch(self) -> int:
@@ -199,11 +211,18 @@ class DataLoader(data.DataLoader[T]):
         for step in self._source.steps(workers, self.seed, start):
             if (done := step.progress).finished:
                 break
-            self.weight = step.weight
+            self._weight = step.weight
             self._note(done)
             yield step.batch if self.device is None else _moved(step.batch, self.device)
         self._note(dataclasses.replace(done, finished=True))
         self._start = Progress(start.epoch)
+        if not (self._weight or self._heeds_weight):
+            self._heeds_weight = True
+            log.warning(
+                "DataLoader: this rank ran out of samples and got a filler batch, but the script "
+                "has not read loader.weight, so the filler counts like real data. Multiply the "
+                "loss by loader.weight, or leave out the results of a batch for which it is 0."
+            )
 
     def _note(self, progress: Progress) -> None:
         self._now = progress

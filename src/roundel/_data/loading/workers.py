@@ -15,7 +15,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from multiprocessing import resource_tracker
+from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
 import psutil
@@ -27,6 +27,7 @@ from roundel._data.loading.seeding import keeping_globals
 
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
 _PR_SET_PDEATHSIG = 1
+_fork_server = forkserver.ForkServer()  # It starts only if that start method is in use.
 
 
 class Workers:
@@ -71,7 +72,8 @@ class Workers:
         if (self._inner.multiprocessing_context or multiprocessing).get_start_method() != "fork":
             with _stop_signals_held():  # Started later, it would let them through again.
                 resource_tracker.ensure_running()
-        with _stop_signals_held():  # A new worker inherits this, until it can ignore them.
+        # A new worker inherits the holding of the signals, until it can ignore them.
+        with _stop_signals_held(), _own_fork_server():
             results: Any = iter(self._inner)
         for worker in results._workers:
             worker._popen.terminate = functools.partial(_kill, weakref.ref(results), worker.pid)
@@ -107,6 +109,22 @@ def _stop_signals_held() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
+def _own_fork_server() -> Iterator[None]:
+    """Keep the loader's workers off the fork server that the rest of the program shares.
+
+    A worker ends with its server, so that must hold the stop signals too. Its other children
+    would then hold them for good.
+    """
+    shared = forkserver.connect_to_new_process
+    _fork_server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
+    forkserver.connect_to_new_process = _fork_server.connect_to_new_process
+    try:
+        yield
+    finally:
+        forkserver.connect_to_new_process = shared
 
 
 def _kill(results: Callable[[], Any], pid: int) -> None:
