@@ -111,7 +111,9 @@ def test_resuming_on_other_ranks_reads_only_what_is_left(ranks):
         if state:
             loader.load_state_dict(state)
             assert loader.position == 2
-        return record(loader, 1, states := []), states[1][1], dataset.reads
+        steps = record(loader, 1, states := [])
+        assert states[-2][1]["batches"] == len(loader)
+        return steps, states[1][1], dataset.reads
 
     records, states, _ = zip(*ranks(2).run(lambda: work(None, batch_size=4, seed=5)), strict=True)
     assert states[0] == states[1]
@@ -264,4 +266,6 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(alone):
 
 def test_batches_move_to_the_device(alone):
     check_moving("meta")
+    with torch.device("meta"):  # As a default device, it must not upset the loader.
+        assert [x.device.type for x in DataLoader(range(2), 1)] == ["meta"] * 2
     assert check_moving(roundel.device()).tolist() == [3, 4, 5]

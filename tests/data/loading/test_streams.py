@@ -1,5 +1,6 @@
 """The loader over streams."""
 
+import itertools
 
 import pytest
 import torch
@@ -163,6 +164,34 @@ def test_samples_that_are_read_twice_or_dropped_get_a_warning(ranks):
     sound, repeated, dropped, by_workers = ranks(2).run(work)[0]
     assert not sound and repeated.count("Pass split_stream=True") == 1
     assert "drops most of them" in dropped and "get_worker_info" in by_workers
+
+
+@pytest.mark.long
+def test_a_checkpointer_gives_each_rank_its_place_in_a_hugging_face_stream(ranks, tmp_path):
+    def work():
+        import datasets
+
+        def part(numbers):
+            return datasets.Dataset.from_dict({"n": list(numbers)}).to_iterable_dataset(2)
+
+        def start():
+            parts = [part(own_numbers([6, 13])), part(range(1000, 1005 + roundel.rank()))]
+            stream = datasets.interleave_datasets(parts, [0.7, 0.3], seed=roundel.rank())
+            loader = DataLoader(stream, 2, collate_fn=list, **forked(2))
+            model = torch.nn.Linear(1, 1)
+            return loader, roundel.checkpoint.Checkpointer(
+                tmp_path, model, loader=loader, signals=()
+            )
+
+        whole = record(start()[0], 2)
+        loader, saver = start()
+        for _ in itertools.islice(loader, 3):
+            saver.step()
+        saver.save()
+        loader, saver = start()
+        assert saver.resume() and record(loader, 2) == whole[3:]
+
+    ranks(2).run(work)
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.long)])

@@ -7,7 +7,7 @@ consecutive part of each. So no rank has to ask another what comes next.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +51,7 @@ class IndexedSource(Source):
         super().__init__(batching, process_set)
         self._dataset, self._shuffle = dataset, shuffle
         self._sampler, self._batch_sampler = sampler, batch_sampler
+        self._order = dataset if sampler is None else sampler  # Its length is the epoch's.
 
     def reader(self) -> Callable[[Any], Any]:
         return functools.partial(_read, self._dataset, self.batching)
@@ -58,7 +59,9 @@ class IndexedSource(Source):
     def length(self) -> int:
         if self._batch_sampler is not None:
             return len(self._batch_sampler)
-        samples = len(self._dataset if self._sampler is None else self._sampler)
+        return self._steps_for(len(self._order))
+
+    def _steps_for(self, samples: int) -> int:
         total = self.batching.total(self.process_set.size())
         return samples // total if self.batching.drop_last else -(-samples // total)
 
@@ -66,10 +69,14 @@ class IndexedSource(Source):
         order = "shuffled" if self._shuffle else "in order"
         if self._sampler is not None or self._batch_sampler is not None:
             order = "from a batch_sampler" if self._sampler is None else "from a sampler"
-        count = f"{len(self._dataset)} " if hasattr(self._dataset, "__len__") else ""
+        count = f"{len(self._dataset)} " if isinstance(self._dataset, Sized) else ""
         return f"{count}samples, {order}"
 
     def steps(self, workers: Workers, seed: int, start: Progress) -> Iterator[Step]:
+        if self._batch_sampler is None and isinstance(self._order, Sized):
+            # The batch size may have changed, and the last step must still be number `length()`.
+            left = self._steps_for(max(len(self._order) - start.samples, 0))
+            start = dataclasses.replace(start, batches=self.length() - left)
         batches = self._global_batches(seed, start)
         first = list(itertools.islice(batches, 1))
         tasks = self._tasks(itertools.chain(first, batches), seed, start)

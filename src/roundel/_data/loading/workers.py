@@ -58,7 +58,9 @@ class Workers:
         """`seed` decides `get_worker_info().seed`."""
         self._tasks.current = tasks
         self._generator.manual_seed(seed)
-        for result in self._start() if self._inner.num_workers else iter(self._inner):
+        with torch.device("cpu"):  # The generator's, whatever the script's default device is.
+            results = self._start() if self._inner.num_workers else iter(self._inner)
+        for result in results:
             yield result
             if self._inner.persistent_workers and self._tasks.current is not tasks:
                 raise RuntimeError(
