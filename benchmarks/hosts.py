@@ -5,6 +5,7 @@ python -m benchmarks.hosts scaling --hosts 2 --ranks 4 --step 1.3 --record docs/
 """
 
 import argparse
+import functools
 import json
 import time
 from pathlib import Path
@@ -21,16 +22,27 @@ from roundel._tables import print_table
 from tests.support.hosts import Cluster
 
 PAYLOAD = 16 * 2**20
+COMPRESSIONS = {
+    "float32": roundel.Compression.none,
+    "float16": roundel.Compression.fp16,
+    "int8": roundel.Compression.int8,
+    "int4": roundel.Compression.int4,
+}
 
 
 def time_allreduce(host):
+    """Roundel's is the step of an optimizer that only reduces, since that keeps the residuals."""
     timing.start_gloo()
-    single, half = torch.rand(PAYLOAD // 4), torch.rand(PAYLOAD // 4)
-    contenders = {
-        "flat Gloo": lambda: dist.all_reduce(single),
-        "Roundel": lambda: roundel.allreduce_(single),
-        "Roundel, float16": lambda: roundel.allreduce_(half, compression=roundel.Compression.fp16),
-    }
+
+    def contender(compression):
+        weight = torch.nn.Parameter(torch.zeros(PAYLOAD // 4))
+        weight.grad = torch.rand_like(weight)
+        return roundel.DistributedOptimizer(
+            NoUpdate([weight]), compression=compression, check_every=0
+        ).step
+
+    contenders = {"flat Gloo": functools.partial(dist.all_reduce, torch.rand(PAYLOAD // 4))}
+    contenders |= {f"Roundel, {name}": contender(kind) for name, kind in COMPRESSIONS.items()}
     seconds, payloads = timing.interleave(contenders, turns=9, turn_seconds=0.3), {}
     for name, call in contenders.items():
         roundel.barrier()
@@ -44,16 +56,20 @@ def time_allreduce(host):
 
 
 def allreduce(arguments):
-    with Cluster(2, rate="1gbit") as cluster:
-        job = cluster.job([2, 2])  # It holds the store, which must outlive the workers.
+    hosts, ranks = arguments.hosts, arguments.ranks
+    with Cluster(hosts, rate="1gbit") as cluster:
+        job = cluster.job([ranks] * hosts)  # It holds the store, which must outlive the workers.
         seconds, payloads = job.run(time_allreduce, cluster.hosts[0])[0]
+    rows = []
+    for name, own in seconds.items():
+        speed, saving = seconds["flat Gloo"] / own, payloads["Roundel, float32"] / payloads[name]
+        rows.append(
+            [name, f"{own * 1e3:.1f}", f"{speed:.2f}", f"{payloads[name]:.3f}", f"{saving:.2f}"]
+        )
     print_table(
-        "16 MB on 2 hosts x 2 ranks",
-        ["", "ms", "speed over Gloo's", "payloads that leave a host"],
-        [
-            [name, f"{s * 1e3:.1f}", f"{seconds['flat Gloo'] / s:.2f}", f"{payloads[name]:.3f}"]
-            for name, s in seconds.items()
-        ],
+        f"16 MB on {hosts} hosts x {ranks} ranks",
+        ["", "ms", "speed over Gloo's", "payloads that leave a host", "float32's bytes over these"],
+        rows,
     )
 
 
@@ -122,9 +138,7 @@ def time_steps(step, turns, strategies):
         model = Waiting(step)
         optimizer = NoUpdate(model.parameters())
         if strategy and strategy.roundel:
-            kind = (
-                roundel.Compression.fp16 if strategy.wire_bytes == 2 else roundel.Compression.none
-            )
+            kind = COMPRESSIONS[strategy.name.split()[-1]]
             optimizer = roundel.DistributedOptimizer(optimizer, model, compression=kind)
         elif strategy:
             model = torch.nn.parallel.DistributedDataParallel(
@@ -145,7 +159,7 @@ def time_steps(step, turns, strategies):
 
 def scaling(arguments):
     hosts, ranks = arguments.hosts, arguments.ranks
-    strategies = [s for s in STRATEGIES if arguments.only in s.name]
+    strategies = [s for s in STRATEGIES if any(part in s.name for part in arguments.only)]
     with Cluster(hosts, rate="1gbit") as cluster:
         job = cluster.job([ranks] * hosts)
         seconds = job.run(time_steps, arguments.step, arguments.turns, strategies, timeout=900)[0]
@@ -169,13 +183,16 @@ def scaling(arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(required=True)
-    commands.add_parser("allreduce", help="16 MB, 2 hosts x 2 ranks").set_defaults(run=allreduce)
+    once = commands.add_parser("allreduce", help="the time and the bytes of 16 MB of gradients")
+    once.add_argument("--hosts", type=int, default=2)
+    once.add_argument("--ranks", type=int, default=2, help="on each host")
+    once.set_defaults(run=allreduce)
     steps = commands.add_parser("scaling", help="ResNet-50's gradients, with pauses for compute")
     steps.add_argument("--hosts", type=int, default=2)
     steps.add_argument("--ranks", type=int, default=4, help="on each host")
     steps.add_argument("--step", type=float, default=1.3, help="seconds of pauses in a step")
     steps.add_argument("--turns", type=int, default=5)
-    steps.add_argument("--only", default="", help="the strategies whose names have this in them")
+    steps.add_argument("--only", nargs="+", default=[""], help="parts of the strategies' names")
     steps.add_argument("--record", type=Path, help="a JSON file to add the efficiencies to")
     steps.set_defaults(run=scaling)
     arguments = parser.parse_args()

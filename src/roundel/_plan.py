@@ -35,7 +35,7 @@ class Cost(NamedTuple):
     pipelined: bool = True  # Whether the two payloads travel at the same time.
 
 
-Algorithm = Callable[[Cluster, int], Cost]
+Algorithm = Callable[[Cluster, float], Cost]
 """Its second argument is the bytes of a parameter on the network."""
 
 
@@ -48,20 +48,20 @@ def _levels(hosts: int) -> int:
     return (hosts - 1).bit_length()
 
 
-def _gloo_ring(cluster: Cluster, width: int) -> Cost:
+def _gloo_ring(cluster: Cluster, width: float) -> Cost:
     ranks = cluster.hosts * cluster.ranks_per_host
     sent = width * _ring_share(ranks)
     wait = 2 * (ranks - 1) * cluster.latency_seconds
     return Cost(sent * (cluster.hosts > 1), sent * (cluster.ranks_per_host > 1), wait)
 
 
-def _cpu_hierarchy(cluster: Cluster, width: int) -> Cost:
+def _cpu_hierarchy(cluster: Cluster, width: float) -> Cost:
     """Shared memory in each host, and between hosts an all-to-all of shards and an allgather."""
     wait = 2 * (cluster.hosts - 1) * cluster.latency_seconds
     return Cost(width * _ring_share(cluster.hosts), 4 * _ring_share(cluster.ranks_per_host), wait)
 
 
-def _nccl_ring(cluster: Cluster, width: int) -> Cost:
+def _nccl_ring(cluster: Cluster, width: float) -> Cost:
     """It enters and leaves each host once, so most of its hops are inside one."""
     hops = 2 * (cluster.hosts * cluster.ranks_per_host - 1)
     far = 2 * (cluster.hosts - 1)
@@ -69,14 +69,14 @@ def _nccl_ring(cluster: Cluster, width: int) -> Cost:
     return _gloo_ring(cluster, width)._replace(wait=wait)
 
 
-def _nccl_tree(cluster: Cluster, width: int) -> Cost:
+def _nccl_tree(cluster: Cluster, width: float) -> Cost:
     """A chain in each host, and two binary trees of hosts that carry half of the data each."""
     near = cluster.ranks_per_host - 1
     wait = 2 * (_levels(cluster.hosts) * cluster.latency_seconds + near * _GPU_HOP_SECONDS)
     return Cost(width * min(cluster.hosts - 1, 2), width * min(near, 2), wait)
 
 
-def _gpu_hierarchy(cluster: Cluster, width: int) -> Cost:
+def _gpu_hierarchy(cluster: Cluster, width: float) -> Cost:
     """In turn: a float32 reduce-scatter in each host, a swap of shards, and an allgather."""
     near, far = cluster.ranks_per_host - 1, cluster.hosts - 1
     inside = (4 + width) / 2 * _ring_share(cluster.ranks_per_host)
@@ -88,7 +88,7 @@ def _gpu_hierarchy(cluster: Cluster, width: int) -> Cost:
 class Strategy:
     name: str
     algorithms: tuple[Algorithm, ...]  # The quickest is taken, as NCCL does.
-    wire_bytes: int  # For each parameter.
+    wire_bytes: float  # For each parameter.
     bucket_bytes: int
     roundel: bool = True  # Its hosts agree on each bucket first. Otherwise it stands for DDP.
 
@@ -99,6 +99,8 @@ STRATEGIES = (
     Strategy("flat ring, float16", (_gloo_ring,), 2, 25 * _MIB, roundel=False),
     Strategy("hierarchical, float32", (_cpu_hierarchy,), 4, 4 * _MIB),
     Strategy("hierarchical, float16", (_cpu_hierarchy,), 2, 4 * _MIB),
+    Strategy("hierarchical, int8", (_cpu_hierarchy,), 130 / 128, 4 * _MIB),  # With the scales.
+    Strategy("hierarchical, int4", (_cpu_hierarchy,), 34 / 64, 4 * _MIB),
 )
 GPU_STRATEGIES = (  # Roundel's are named by ROUNDEL_GPU_ALGORITHM.
     Strategy("DDP over NCCL, float32", _NCCL, 4, 25 * _MIB, roundel=False),

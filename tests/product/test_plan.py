@@ -7,6 +7,7 @@ import pytest
 
 from roundel._bench import traffic
 from roundel._cli.main import main
+from roundel._kernels.quantize import FORMATS
 
 JOB = {"model-size": "25M", "step-time": "1s", "hosts": 2, "ranks-per-host": 4, "link": 1}
 
@@ -21,7 +22,9 @@ def plan(capsys, *flags, **changes):
 
 
 def test_bytes_that_leave_each_host(capsys):
-    assert [row["bytes_per_host"] / 1e6 for row in plan(capsys).values()] == [175, 87.5, 100, 50]
+    megabytes = [row["bytes_per_host"] / 1e6 for row in plan(capsys).values()]
+    packets = [form.nbytes(128 * 25) / 128 for form in FORMATS.values()]
+    assert megabytes == [175, 87.5, 100, 50, *packets]
 
 
 def test_gpu_bytes_are_those_that_the_real_route_sends(capsys):
@@ -54,7 +57,7 @@ def test_predictions_are_near_the_recorded_measurements(capsys):
         rows = plan(
             capsys, model_size="25.56M", step_time=run["step"], hosts=hosts, ranks_per_host=ranks
         )
-        predicted = {name: row["efficiency"] for name, row in rows.items()}
+        predicted = {name: rows[name]["efficiency"] for name in run["efficiency"]}
         assert predicted == pytest.approx(run["efficiency"], rel=0.15), layout
 
 
