@@ -17,7 +17,7 @@ namespace roundel {
 namespace {
 
 // Raise it with any change to a call or a packed layout; native.py refuses another number.
-constexpr int kInterface = 6;
+constexpr int kInterface = 7;
 
 // Reads positional arguments in turn. After a bad one, `ok` is false and an exception is set.
 class Arguments {
@@ -52,6 +52,12 @@ class Arguments {
     uint64_t value = number();
     require(value == 8 || value == 4 || value == 2, "not 8, 4 or 2 bits");
     return int(value);
+  }
+
+  Dtype floating_type() {
+    uint64_t code = number();
+    bool floating = code >= uint64_t(Dtype::F16) && code <= uint64_t(Dtype::F64);
+    return require(floating, "not a real floating type") ? Dtype(code) : Dtype::F32;
   }
 
   char* address() { return reinterpret_cast<char*>(number()); }
@@ -398,16 +404,28 @@ PyObject* module_dequantize(PyObject*, PyObject* const* args, Py_ssize_t given) 
   Py_RETURN_NONE;
 }
 
+PyObject* module_dequantize_into(PyObject*, PyObject* const* args, Py_ssize_t given) {
+  Arguments a(args, given, 6);
+  int bits = a.bits();
+  const char* packet = a.address();
+  Dtype dtype = a.floating_type();
+  Spans target = a.spans(size_of(dtype));
+  uint64_t start = a.number(), count = a.number();
+  if (!a.require(start + count <= target.total(), "the count overruns the buffers")) return nullptr;
+  Py_BEGIN_ALLOW_THREADS
+  dequantize_into(bits, packet, dtype, target, start, count);
+  Py_END_ALLOW_THREADS
+  Py_RETURN_NONE;
+}
+
 PyObject* module_first_non_finite(PyObject*, PyObject* const* args, Py_ssize_t given) {
   Arguments a(args, given, 2);
-  uint64_t code = a.number();
-  bool floating = code >= uint64_t(Dtype::F16) && code <= uint64_t(Dtype::F64);
-  if (!a.require(floating, "not a real floating type")) return nullptr;
-  Spans list = a.spans(size_of(Dtype(code)));
+  Dtype dtype = a.floating_type();
+  Spans list = a.spans(size_of(dtype));
   if (!a.ok) return nullptr;
   size_t index;
   Py_BEGIN_ALLOW_THREADS
-  index = first_non_finite(Dtype(code), list);
+  index = first_non_finite(dtype, list);
   Py_END_ALLOW_THREADS
   return PyLong_FromSize_t(index);
 }
@@ -500,6 +518,7 @@ PyMethodDef module_methods[] = {
     FAST("reduce", module_reduce),
     FAST("quantize", module_quantize),
     FAST("dequantize", module_dequantize),
+    FAST("dequantize_into", module_dequantize_into),
     FAST("first_non_finite", module_first_non_finite),
     FAST("form_of", module_form_of),
     FAST("layouts_of", module_layouts_of),

@@ -4,6 +4,9 @@
 
 #include <cstddef>
 
+#include "reduce.h"
+#include "spans.h"
+
 namespace roundel {
 
 // Writes `values` plus `before` to `packet`, and what the rounding left out to `after`.
@@ -27,5 +30,9 @@ struct Dequantize {
 
 void quantize(int bits, const Quantize& operands);
 void dequantize(int bits, const Dequantize& operands);
+
+// Writes one packet to `count` elements of `target`, of a floating `dtype`, from `start` on.
+void dequantize_into(int bits, const char* packet, Dtype dtype, const Spans& target, uint64_t start,
+                     uint64_t count);
 
 }  // namespace roundel

@@ -12,14 +12,15 @@ INLINE int32_t largest(Vector<int32_t, N> x) {
   }
 }
 
-template <int Bits, int Block>
+template <int Bits>
 struct Format {
+  static constexpr int kBlock = block_length(Bits);
   static constexpr int kLevels = (1 << (Bits - 1)) - 1;
   static constexpr int kPerWord = 32 / Bits;
-  static constexpr int kWords = Block / kPerWord;
-  static constexpr int kBytes = 4 * kWords + 2;
+  static constexpr int kWords = kBlock / kPerWord;
+  static constexpr int kBytes = block_bytes(Bits);
   static constexpr int kLanes = kWords < kFloats ? kWords : kFloats;
-  static constexpr int kVectors = Block / kLanes;
+  static constexpr int kVectors = kBlock / kLanes;
   static constexpr int kWordVectors = kWords / kLanes;
   using Floats = Vector<float, kLanes>;
   using Ints = Vector<int32_t, kLanes>;
@@ -57,8 +58,13 @@ struct Format {
   static void run(const Quantize& operands) {
     const Quantize o = operands;  // A copy, which no store can change.
     for (size_t block = 0; block < o.blocks; ++block) {
-      const size_t at = block * Block;
+      const size_t at = block * kBlock;
       char* packet = o.packet + block * kBytes;
+      for (size_t ahead = at + kPrefetchFloats; ahead < at + kPrefetchFloats + kBlock; ahead += 16) {
+        __builtin_prefetch(o.values + ahead);
+        __builtin_prefetch(o.after + ahead, 1);
+        if (o.before) __builtin_prefetch(o.before + ahead);
+      }
       Floats x[kVectors];
       PRAGMA(GCC unroll 8) for (int v = 0; v < kVectors; ++v) {
         x[v] = o.before ? load(o.values + at, v) + load(o.before + at, v) : load(o.values + at, v);
@@ -67,7 +73,7 @@ struct Format {
       memcpy(packet + 4 * kWords, &scale, sizeof scale);
       if (scale == kNanScale) {
         memset(packet, 0, 4 * kWords);
-        memset(o.after + at, 0, Block * sizeof(float));
+        memset(o.after + at, 0, kBlock * sizeof(float));
         continue;
       }
       const float step = Bits == 2 ? o.threshold : step_of(scale), inverse = 1 / step;
@@ -92,7 +98,7 @@ struct Format {
   static void run(const Dequantize& operands) {
     const Dequantize o = operands;
     for (size_t block = 0; block < o.blocks; ++block) {
-      float* target = o.target + block * Block;
+      float* target = o.target + block * kBlock;
       for (size_t term = 0; term < o.count; ++term) {
         const char* packet = o.packets + (term * o.blocks + block) * kBytes;
         uint16_t scale;
@@ -115,7 +121,7 @@ struct Format {
 
 template <class Operands>
 void run(int bits, const Operands& operands) {
-  if (bits == 8) Format<8, 128>::run(operands);
-  if (bits == 4) Format<4, 64>::run(operands);
-  if (bits == 2) Format<2, 256>::run(operands);
+  if (bits == 8) Format<8>::run(operands);
+  if (bits == 4) Format<4>::run(operands);
+  if (bits == 2) Format<2>::run(operands);
 }

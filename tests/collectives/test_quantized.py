@@ -10,7 +10,7 @@ from roundel._collectives import start
 from roundel._kernels.residual import Residual
 from tests.support.quantized import assert_errors_do_not_add_up, reduce_steps, tensors_of
 
-SMALL_CHUNKS = {"chunk_bytes": 256, "slot_bytes": 256}
+SMALL_CHUNKS = {"chunk_bytes": 128, "slot_bytes": 256}
 
 
 def joined(results):

@@ -11,7 +11,7 @@ import torch
 
 from roundel._kernels.reduction import Reduction
 
-_INTERFACE = 6
+_INTERFACE = 7
 
 missing: str | None = None
 """Why the core cannot be used, or None if it can."""

@@ -47,7 +47,7 @@ class Format(NamedTuple):
         return count * self.bits // 8 + count // self.block * 2
 
 
-# csrc/quantize_vectors.inc has the same blocks. A scale adds 1.6% to 8 bits, and 6% to 4 bits.
+# csrc/quantize.cc has the same blocks. A scale adds 1.6% to 8 bits, and 6% to 4 bits.
 FORMATS: dict[torch.dtype | None, Format] = {torch.int8: Format(8, 128), INT4: Format(4, 64)}
 
 

@@ -62,3 +62,8 @@ class TensorList:
         at = 0
         for piece in self.pieces(start, flat.numel()):
             yield piece, flat[at : (at := at + piece.numel())]
+
+    def write(self, start: int, flat: Tensor) -> None:
+        """Copy `flat` to the tensors from `start` on."""
+        if pairs := list(self.beside(start, flat)):
+            torch._foreach_copy_(*zip(*pairs, strict=True))

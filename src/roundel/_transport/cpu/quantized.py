@@ -21,8 +21,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from roundel._kernels import native
 from roundel._kernels.quantize import Format, dequantize, quantize
-from roundel._kernels.reduce import reduce_into
 from roundel._kernels.reduction import Reduction
 from roundel._kernels.residual import Residual
 from roundel._transport.base import Counts
@@ -138,44 +138,47 @@ class QuantizedRoute:
         feedback: _Feedback,
         scratch: Scratch,
     ) -> Steps:
-        link, form, own, rail = self._link, feedback.form, self._plan.node, self._plan.rail
-        length = counts[self._plan.index]
-        sums = scratch.take(torch.float32, length)
+        form, index = feedback.form, self._plan.index
+        sums = scratch.take(torch.float32, counts[index])
         self._local.scatter_reduced(source, start, counts, sums, how)
-        if not length:  # Only keep in step with the ranks that have a share.
-            yield from LAG * 2
-            self._local.gather_into(None, counts, target, start)
-            return
+        sizes = list(map(form.nbytes, counts))
+        packet = scratch.take(torch.uint8, sum(sizes))
+        share = packet.split_with_sizes(sizes)[index]
+        # A rank without a share only keeps in step with the others.
+        yield from self._along_rail(sums, share, feedback, scratch) if len(sums) else LAG * 2
+        self._local.gather_into(share, sizes, TensorList([packet]), 0)
+        _dequantize_into(packet, target, start, sum(counts), form)
 
-        slices = _split(length, len(rail), form)
+    def _along_rail(
+        self, sums: Tensor, result: Tensor, feedback: _Feedback, scratch: Scratch
+    ) -> Steps:
+        """Write to `result` the packet of the total of all hosts' `sums`."""
+        plan, link, form, own = self._plan, self._link, feedback.form, self._plan.node
+        slices = _split(len(sums), len(plan.rail), form)
         sizes, first = list(map(form.nbytes, slices)), sum(slices[:own])
         last = first + slices[own]
-        outgoing, incoming = scratch.take(torch.uint8, 2, sum(sizes))
-        terms = scratch.take(torch.uint8, len(self._plan.others), sizes[own])
+        outgoing = scratch.take(torch.uint8, len(result))
         feedback.quantize(sums[:first], outgoing[: form.nbytes(first)], 0)
         feedback.quantize(sums[last:], outgoing[form.nbytes(last) :], last)
-        packets, results = outgoing.split_with_sizes(sizes), incoming.split_with_sizes(sizes)
+        packets, results = outgoing.split_with_sizes(sizes), result.split_with_sizes(sizes)
+        terms = scratch.take(torch.uint8, len(plan.others), sizes[own])
         there: list[Any] = []
         back: list[Any] = []
-        for host, term in zip(self._plan.others, terms.unbind(), strict=True):
-            there += link.receive(term, rail[host], _PARTIAL)
-            back += link.receive(results[host], rail[host], _RESULT)
-        for host in self._plan.others:
-            there += link.send(packets[host], rail[host], _PARTIAL)
+        for host, term in zip(plan.others, terms.unbind(), strict=True):
+            there += link.receive(term, plan.rail[host], _PARTIAL)
+            back += link.receive(results[host], plan.rail[host], _RESULT)
+        for host in plan.others:
+            there += link.send(packets[host], plan.rail[host], _PARTIAL)
         yield from LAG
 
         link.wait(there)
         dequantize(terms, total := sums[first:last], form, add=True)
         feedback.quantize(total, results[own], first)
-        for host in self._plan.others:
-            back += link.send(results[own], rail[host], _RESULT)
+        for host in plan.others:
+            back += link.send(results[own], plan.rail[host], _RESULT)
         yield from LAG
 
         link.wait(back)
-        dequantize(incoming, result := sums, form)
-        if target.dtype != torch.float32:
-            reduce_into(result := scratch.take(target.dtype, length), [sums], Reduction())
-        self._local.gather_into(result, counts, target, start)
 
     def _reducescatter(self, task: Task, how: Reduction, form: Format) -> Iterator[Chunk]:
         """Each rank owns its shard. In each host, that rank's agent rounds and sends the shard."""
@@ -228,8 +231,17 @@ class QuantizedRoute:
 
         link.wait(transfers)
         dequantize(terms, total, form, add=True)
-        for piece, values in target.beside(start, total):
-            piece.copy_(values)
+        target.write(start, total)
+
+
+def _dequantize_into(
+    packet: Tensor, target: TensorList, start: int, count: int, form: Format
+) -> None:
+    if packet.is_cpu and not native.missing:  # This saves a pass over memory.
+        where = native.DTYPES[target.dtype], target.spans, start, count
+        return native.core.dequantize_into(form.bits, packet.data_ptr(), *where)
+    dequantize(packet, values := packet.new_empty(count, dtype=torch.float32), form)
+    target.write(start, values)
 
 
 def _split(length: int, parts: int, form: Format) -> list[int]:

@@ -37,7 +37,7 @@ class Route:
 
     def quantized(self) -> QuantizedRoute:
         """The route for 8 and 4 bits among the same hosts."""
-        lengths = self._message_bytes // 2, _MAX_CHUNK_BYTES // 4
+        lengths = self._message_bytes, _MAX_CHUNK_BYTES // 4
         return QuantizedRoute(self._plan, self._local, self._link, CPU, *lengths)
 
     def allreduce(self, source: TensorList, target: TensorList, how: Reduction) -> None:

@@ -14,7 +14,7 @@ from roundel._transport.cpu.quantized import QuantizedRoute, Quantizing, Task
 from roundel._transport.cuda.channels import Channel, MessageChannel, SendRecv
 from roundel._transport.cuda.nccl_route import NcclRoute
 from roundel._transport.hierarchy import Hierarchy
-from roundel._transport.tensor_list import TensorList, as_bytes
+from roundel._transport.tensor_list import TensorList
 
 
 def on_gpus(
@@ -55,11 +55,9 @@ class _Host:
     def gather_into(
         self, source: Tensor | None, counts: Sequence[int], target: TensorList, start: int
     ) -> None:
-        """Here a rank without a `source` has no share."""
-        outbox = self._channel.outbox(0) if source is None else as_bytes(source)
-        whole = self._channel.gather(outbox, [count * target.dtype.itemsize for count in counts])
-        pieces, values = zip(*target.beside(start, whole.view(target.dtype)), strict=True)
-        torch._foreach_copy_(pieces, values)
+        """Only packets are gathered, so the elements are bytes."""
+        assert source is not None
+        target.write(start, self._channel.gather(source, counts))
 
 
 class _Link:
