@@ -7,8 +7,14 @@ import horovod.torch as hvd
 import roundel
 from roundel import Compression
 from roundel._collectives import start
+from roundel._kernels import native
 from roundel._kernels.residual import Residual
-from tests.support.quantized import assert_errors_do_not_add_up, reduce_steps, tensors_of
+from tests.support.quantized import (
+    assert_errors_do_not_add_up,
+    join_shards,
+    reduce_steps,
+    tensors_of,
+)
 
 SMALL_CHUNKS = {"chunk_bytes": 128, "slot_bytes": 256}
 
@@ -32,10 +38,7 @@ def test_errors_do_not_add_up_and_all_ranks_have_the_same_bits(ranks, layout, se
         assert all(torch.equal(joined(first), joined(other)) for other in others)
         assert_errors_do_not_add_up(first, len(layout), name, dtype)
         shards = job.run(reduce_steps, "reducescatter", name, steps, dtype)
-        whole = [
-            list(map(torch.cat, zip(*step, strict=True))) for step in zip(*shards, strict=True)
-        ]
-        assert_errors_do_not_add_up(whole, len(layout), name, dtype)
+        assert_errors_do_not_add_up(join_shards(shards), len(layout), name, dtype)
 
 
 @pytest.mark.parametrize("settings", [{}, {"shared_memory": 0}], ids=["segment", "gloo"])
@@ -59,6 +62,18 @@ def test_the_ranks_of_a_host_add_up_exactly_and_other_dtypes_are_not_rounded(ran
         assert integers.tolist() == [3, 3003] and others.item() == 3 + 3003j
 
     ranks("aab").run(work)
+
+
+def test_ranks_without_the_native_core_give_the_same_bits(ranks):
+    def work():
+        expected = joined(reduce_steps("allreduce", "int4", 2, torch.float16))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(native, "missing", "not built" if roundel.rank() else None)
+            assert torch.equal(
+                joined(reduce_steps("allreduce", "int4", 2, torch.float16)), expected
+            )
+
+    ranks("abc").run(work)
 
 
 def test_fusion_changes_no_bits(ranks):

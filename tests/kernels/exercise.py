@@ -90,6 +90,23 @@ def one_rank(segment, rank, size, seed):
         assert segment.swap(b"x" * rank) == [b"x" * peer for peer in range(size)]
 
 
+def quantizing(core):
+    for bits, block in [(8, 128), (4, 64), (2, 256)]:
+        blocks, length = 67, 67 * block
+        values = np.resize(np.float32([1, -1, 0]), length)
+        values[-1] = np.inf
+        left, total = np.empty_like(values), np.empty_like(values)
+        packets = np.empty((2, length * bits // 8 + 2 * blocks), np.uint8)
+        for packet, before in zip(packets, [0, left.ctypes.data], strict=True):
+            addresses = values.ctypes.data, before, left.ctypes.data, packet.ctypes.data
+            core.quantize(bits, *addresses, blocks, 1.0)
+        core.dequantize(bits, packets.ctypes.data, 2, total.ctypes.data, blocks, False)
+        assert np.allclose(total[:-block], 2 * values[:-block]) and np.isnan(total[-block:]).all()
+        halves = [np.empty(count, np.float16) for count in (8, 0, length - 5)]
+        core.dequantize_into(bits, packets.ctypes.data, 9, spans(halves), 3, length)
+        assert (np.concatenate(halves)[3:-block] == values[:-block]).all()
+
+
 def casts_and_averages(core):
     for length in range(0, 140, 3):
         for code, out in [(9, 11), (11, 9), (12, 9), (9, 12), (8, 8), (2, 2)]:
@@ -155,6 +172,7 @@ def main(path):
     for seed, isa in enumerate(core.isas()):
         assert core.use_isa(isa)
         casts_and_averages(core)
+        quantizing(core)
         for size, slot in [(1, 64), (2, 4096), (3, 1024), (5, 65536)]:
             fd = ctypes.CDLL(None).memfd_create(b"exercise", 0)
             os.ftruncate(fd, core.segment_bytes(size, slot))

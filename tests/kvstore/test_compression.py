@@ -53,11 +53,12 @@ def test_each_device_has_its_own_residual(length, dtype):
 
 @pytest.mark.parametrize("senders", [127, 128, 300])
 def test_counts_do_not_overflow(senders):
-    packet = _two_bit.pack(torch.tensor([1, -1, 0], dtype=torch.int8))
-    assert _two_bit.count([packet] * senders)[:3].tolist() == [senders, -senders, 0]
+    signs = _two_bit.as_integers(torch.tensor([1.0, -1.0, 0.0]), senders)
+    totals = signs.expand(senders, -1).sum(0, dtype=signs.dtype)
+    assert _two_bit.from_integers(totals).tolist() == [senders, -senders, 0]
 
 
-@pytest.mark.parametrize(("layout", "most_to_gather", "sent"), [("aab", 8, 251), (3, 2, 1002)])
+@pytest.mark.parametrize(("layout", "most_to_gather", "sent"), [("aab", 8, 264), (3, 2, 1002)])
 def test_workers_compress_their_local_sum(ranks, layout, most_to_gather, sent):
     def work():
         store, sizes = compressing("dist_sync_device", torch.zeros(1001)), []
@@ -82,15 +83,19 @@ def test_workers_compress_their_local_sum(ranks, layout, most_to_gather, sent):
         assert sizes == [sent] * 5
 
 
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_an_overflow_shows_on_every_rank_and_does_not_stick(ranks, bad):
+@pytest.mark.parametrize(
+    ("bad", "most_to_gather"), [(torch.nan, 8), (torch.inf, 8), (torch.inf, 1)]
+)
+def test_an_overflow_shows_on_every_rank_and_does_not_stick(ranks, bad, most_to_gather):
     def work():
-        store = compressing("dist_sync", torch.zeros(2))
-        first = sum_of(store, [torch.tensor([bad if roundel.rank() else 0.0, 0.0])])
-        return first, sum_of(store, [torch.tensor([-0.5, 0.5])])
+        store = compressing("dist_sync", torch.zeros(600))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_peers, "_MOST_RANKS_TO_GATHER", most_to_gather)
+            first = sum_of(store, [torch.tensor([bad if roundel.rank() else 0.0] + [0.0] * 599)])
+            return first, sum_of(store, [torch.tensor([-0.5, 0.5] * 300)])
 
     for first, second in ranks(2).run(work):
-        assert first.isnan().all() and second.tolist() == [-1, 1]
+        assert first.isnan().all() and second.tolist() == [-1, 1] * 300
 
 
 def test_integers_and_sparse_pushes_stay_exact():

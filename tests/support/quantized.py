@@ -82,6 +82,11 @@ def reduce_steps(kind, name, steps, dtype=torch.float32, device="cpu"):
     return results
 
 
+def join_shards(by_rank):
+    """The ranks' results of reduce-scatters, as those of allreduces."""
+    return [list(map(torch.cat, zip(*step, strict=True))) for step in zip(*by_rank, strict=True)]
+
+
 def assert_errors_do_not_add_up(results, size, name, dtype=torch.float32):
     """After any number of steps, the sum of the results is within one rounding of the truth."""
     errors = [0] * len(LENGTHS)
@@ -146,3 +151,17 @@ def train_through_overflows(fused, device="cpu", **options):
 
     assert_follows(weights := run("int4"), run("none"))
     return weights
+
+
+def check_a_resumed_run_is_the_unbroken_one(folder, device="cpu", **options):
+    """The save comes after a step that was skipped, and before its gradients are cleared."""
+    model, optimizer = quantized_net("int4", device, torch.optim.Adam, **options)
+    train_steps(model, optimizer, range(3))
+    optimizer.zero_grad()
+    own_loss(model, 99).backward()
+    roundel.checkpoint.save(folder, model, optimizer)
+    expected = train_steps(model, optimizer, range(3, 6))
+    model, optimizer = quantized_net("int4", device, torch.optim.Adam, **options)
+    roundel.checkpoint.load(folder, model, optimizer)
+    assert torch.equal(train_steps(model, optimizer, range(3, 6)), expected)
+    return expected

@@ -10,6 +10,7 @@ import horovod.torch as hvd
 import roundel
 from tests.support.quantized import (
     assert_follows,
+    check_a_resumed_run_is_the_unbroken_one,
     own_loss,
     quantized_net,
     train_steps,
@@ -124,6 +125,41 @@ def test_each_rank_keeps_its_own_residual(ranks):
             resume(newer)
 
     ranks("aab").run(work)
+
+
+def test_a_checkpoint_resumes_bit_for_bit_and_loads_on_other_ranks(ranks, tmp_path):
+    def resume(name):
+        model, optimizer = quantized_net(name, kind=torch.optim.Adam)
+        roundel.checkpoint.load(tmp_path, model, optimizer)
+        return train_steps(model, optimizer, range(3, 6))
+
+    assert_same_bits(ranks("aab").run(check_a_resumed_run_is_the_unbroken_one, tmp_path))
+    for layout in ("abb", "ab"):
+        job = ranks(layout)
+        assert_same_bits(results := job.run(resume, "int8"))
+        assert_follows(results[0], job.run(resume, "none")[0], 0.1)
+
+
+def test_half_parameters_and_parameters_that_change(ranks):
+    def work():
+        def run(name):
+            model = Net().bfloat16()
+            model.body[0].requires_grad_(False)
+            optimizer = roundel.DistributedOptimizer(
+                torch.optim.SGD(model.body.parameters(), lr=0.05),
+                model,
+                compression=getattr(roundel.Compression, name),
+                master_weights=True,
+            )
+            train_steps(model, optimizer, range(3))
+            model.body[0].requires_grad_(True)
+            optimizer.add_param_group({"params": model.head.parameters()})
+            return train_steps(model, optimizer, range(3, 20)).float()
+
+        assert_follows(weights := run("int4"), run("none"), 0.05)
+        return weights
+
+    assert_same_bits(ranks("aab").run(work))
 
 
 def test_adasum_is_refused(alone):

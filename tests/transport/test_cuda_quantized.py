@@ -9,7 +9,7 @@ from roundel._kernels.residual import Residual
 from roundel._transport.cpu.quantized import Task
 from roundel._transport.cuda.quantized import on_gpus
 from roundel._transport.tensor_list import even_counts
-from tests.support.quantized import LENGTHS, assert_errors_do_not_add_up, tensors_of
+from tests.support.quantized import LENGTHS, assert_errors_do_not_add_up, join_shards, tensors_of
 from tests.transport.fake_machine import Machine
 
 
@@ -46,5 +46,4 @@ def test_errors_do_not_add_up_and_few_bytes_leave_a_host(hosts, algorithm, dtype
     assert crossed == steps * 2 * (len(set(hosts)) - 1) * packet
 
     shards = machine.run(lambda rank, transport: work(rank, transport, counts))
-    whole = [list(map(torch.cat, zip(*step, strict=True))) for step in zip(*shards, strict=True)]
-    assert_errors_do_not_add_up(whole, size, "int4", dtype)
+    assert_errors_do_not_add_up(join_shards(shards), size, "int4", dtype)

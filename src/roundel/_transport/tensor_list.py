@@ -66,4 +66,5 @@ class TensorList:
     def write(self, start: int, flat: Tensor) -> None:
         """Copy `flat` to the tensors from `start` on."""
         if pairs := list(self.beside(start, flat)):
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+            pieces, values = zip(*pairs, strict=True)
+            torch._foreach_copy_(pieces, values)

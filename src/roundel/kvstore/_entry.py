@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from roundel._kernels.residual import Residual
+
 Key = int | str
 Options = dict[str, Any]
 
@@ -18,7 +20,7 @@ class Entry:
     half_type: torch.dtype | None  # The dtype given to init(), if `value` is a float32 master copy.
     is_numpy: bool
     pending: "Push | None" = None
-    residuals: dict[int, Tensor] = field(default_factory=dict)  # What compression has yet to send.
+    residual: Residual = field(default_factory=Residual)  # What compression has yet to send.
 
 
 @dataclass(eq=False)

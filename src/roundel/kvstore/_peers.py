@@ -133,14 +133,16 @@ class Peers:
         self, entry: Entry, own: Tensor, threshold: float, name: str, context: start.Context
     ) -> Callable[[], Tensor]:
         process_set, size = self.process_set, self.process_set.size()
-        signs = _two_bit.quantize(entry, 0, own, threshold)
+        packet = _two_bit.packet_of(entry, 0, own, threshold)
         if size <= _MOST_RANKS_TO_GATHER:
-            packets = start.allgather(
-                [_two_bit.pack(signs)[None]], name=name, process_set=process_set, context=context
+            gathered = start.allgather(
+                [packet[None]], name=name, process_set=process_set, context=context
             )
-            return lambda: _two_bit.restore(entry, _two_bit.count(packets.wait()[0][0]), threshold)
-        counts = start.allreduce(
-            [signs.to(_two_bit.counting_type(size))],
+            return lambda: _two_bit.restore(
+                entry, _two_bit.count(entry, gathered.wait()[0][0], threshold), threshold
+            )
+        totals = start.allreduce(
+            [_two_bit.as_integers(_two_bit.count(entry, packet, threshold), size)],
             op=Sum,
             name=name,
             process_set=process_set,
@@ -148,4 +150,4 @@ class Peers:
             under_join=None,
             context=context,
         )
-        return lambda: _two_bit.restore(entry, counts.wait()[0], threshold)
+        return lambda: _two_bit.restore(entry, _two_bit.from_integers(totals.wait()[0]), threshold)

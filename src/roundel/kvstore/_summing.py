@@ -76,8 +76,8 @@ def add_up(entry: Entry, parts: Sequence[Tensor], *, tree: bool) -> Tensor:
 
 def add_up_compressed(entry: Entry, parts: Sequence[Tensor], threshold: float) -> Tensor:
     """Like `add_up`, but each part leaves its device as two bits an element."""
-    signs = (
-        _two_bit.quantize(entry, i, part.to_dense(), threshold) for i, part in enumerate(parts)
-    )
-    packets = [move(_two_bit.pack(each), entry.value.device) for each in signs]
-    return _two_bit.restore(entry, _two_bit.count(packets), threshold)
+    packets = [
+        move(_two_bit.packet_of(entry, sender, part.to_dense(), threshold), entry.value.device)
+        for sender, part in enumerate(parts)
+    ]
+    return _two_bit.restore(entry, _two_bit.count(entry, torch.cat(packets), threshold), threshold)
