@@ -2,12 +2,16 @@
 
 import copy
 import io
+import os
+import signal
 
 import pytest
 import torch
 
 import horovod.torch as hvd
 import roundel
+from tests.elastic.training import worker
+from tests.support.forked import run_elastic
 from tests.support.quantized import (
     assert_follows,
     check_a_resumed_run_is_the_unbroken_one,
@@ -17,7 +21,7 @@ from tests.support.quantized import (
     train_through_overflows,
     weights_of,
 )
-from tests.support.training import Net, assert_same_bits
+from tests.support.training import Net, OneProcess, assert_same_bits, loss_of, train
 
 
 def test_training_follows_exact_training(ranks):
@@ -138,6 +142,35 @@ def test_a_checkpoint_resumes_bit_for_bit_and_loads_on_other_ranks(ranks, tmp_pa
         job = ranks(layout)
         assert_same_bits(results := job.run(resume, "int8"))
         assert_follows(results[0], job.run(resume, "none")[0], 0.1)
+
+
+@pytest.mark.long
+def test_an_elastic_job_loses_a_rank_and_gets_another():
+    def work():
+        roundel.init()
+        model, optimizer = quantized_net()
+
+        @roundel.elastic.run
+        def loop(state):
+            while state.last_steps < 10:
+                optimizer.zero_grad()
+                loss_of(model, state.steps, 0).backward()  # The same on any number of ranks.
+                if state.steps == 4 and worker() == 0:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                optimizer.step()
+                state.steps += 1
+                state.last_steps += state.steps > 5 and roundel.size() == 3
+                state.commit()
+            return state.steps
+
+        steps = loop(roundel.elastic.TorchState(model, optimizer, steps=0, last_steps=0))
+        return steps, weights_of(model).tolist()
+
+    results, _ = run_elastic(work, 3, hosts={"a": 2, "b": 1}, min_ranks=2)
+    (steps, weights), model = results[0], Net().float()
+    assert list(results) == [results[0]] * 3
+    train(OneProcess(1), model, torch.optim.SGD(model.parameters(), lr=0.05), steps)
+    assert_follows(torch.tensor(weights), weights_of(model))
 
 
 def test_half_parameters_and_parameters_that_change(ranks):

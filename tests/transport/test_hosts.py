@@ -37,6 +37,25 @@ def test_no_byte_leaves_a_host_twice(cluster, call, payloads):
     assert (cluster.hosts[0].bytes_sent() - before) / PAYLOAD == pytest.approx(payloads, rel=0.08)
 
 
+def test_8_and_4_bits_save_their_share_of_the_bytes(cluster):
+    def step(name):
+        weight = torch.nn.Parameter(torch.zeros(PAYLOAD // 4))
+        weight.grad = torch.rand_like(weight)
+        compression = getattr(roundel.Compression, name)
+        optimizer = torch.optim.SGD([weight])
+        roundel.DistributedOptimizer(optimizer, compression=compression)
+        roundel.barrier()
+        before = host.bytes_sent()
+        roundel.barrier()
+        optimizer.step()
+        roundel.barrier()
+        return host.bytes_sent() - before
+
+    job, host = cluster.job([2, 1]), cluster.hosts[0]
+    exact, eight, four = (job.run(step, name)[0] for name in ("none", "int8", "int4"))
+    assert exact / eight > 3.8 and exact / four > 7
+
+
 def test_ranks_listen_on_the_chosen_interface_only(cluster):
     def work():
         return {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
