@@ -57,6 +57,12 @@ class Handle(Generic[T]):
         result: T = self._result
         return result
 
+    def _wait_unless_awaited(self) -> bool:
+        """`wait`, unless a peer needs another operation from this rank. Returns whether it did."""
+        if done := self._engine.wait_unless_awaited(self._request):
+            self.wait()
+        return done
+
     def _then(self, convert: Callable[[T], U]) -> "Handle[U]":
         """A handle to use instead of this one, whose result has been through `convert`."""
         finish = self._finish

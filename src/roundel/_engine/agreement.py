@@ -49,6 +49,12 @@ class Table:
     def empty(self) -> bool:
         return not self._announced and not self._leaving
 
+    def awaits(self, rank: int) -> bool:
+        """Whether others have announced an operation that `rank` has not."""
+        return any(
+            rank not in digests for key, digests in self._announced.items() if key > JOIN_KEY
+        )
+
     def merge(self, announcements: Sequence[Iterable[tuple[int, int]]]) -> list[Decision]:
         """Take in each rank's new (key, digest) pairs; return what they have settled."""
         touched: dict[int, None] = {}
@@ -82,6 +88,9 @@ class Agreement:
         self._executor = executor
         self._table = Table(len(ranks))
         self._announced: dict[int, Request] = {}
+
+    def awaits_this_rank(self) -> bool:
+        return self._table.awaits(self._position)
 
     def round(self, fresh: list[Request], *, compared: bool = False) -> tuple[int, list[Request]]:
         """Announce `fresh`. Return how many operations are now decided, and this rank's among them.

@@ -258,7 +258,14 @@ class Engine:
         if request.error:
             raise request.error
 
-    def _await(self, request: Request) -> None:
+    def wait_unless_awaited(self, request: Request) -> bool:
+        """Wait for `request`, but not while a peer needs an operation that this rank has yet to
+        submit. Returns whether it is done. So it is safe where ranks' orders may differ.
+        """
+        self._await(request, gives_way=True)
+        return request.done
+
+    def _await(self, request: Request, gives_way: bool = False) -> None:
         thread = get_ident()
         if thread == self._driver or thread in self._waiters:
             raise RoundelError(
@@ -276,6 +283,8 @@ class Engine:
                     return
                 self._driver = thread
             while not request.done:
+                if gives_way and not self._fresh and self._agreement.awaits_this_rank():
+                    return
                 self._run_round()
         finally:
             if began:
