@@ -136,12 +136,15 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     *,
     master_weights: bool = False,
+    shard: str | None = None,
+    shard_within: ProcessSet | str | None = None,
 ) -> _DistributedOptimizer:
     """Make `optimizer` train on the gradients of all ranks, and return it.
 
     Unlike `roundel.DistributedOptimizer` it copies no weights, divides by all ranks while some
     are in `join()`, and logs replicas that differ instead of raising. Outside `process_set`, it
-    steps on this rank's own gradients.
+    steps on this rank's own gradients. `master_weights`, `shard` and `shard_within` are Roundel's
+    additions, and mean what they do there.
     """
     check_optimizer("DistributedOptimizer", optimizer)
     named = [] if named_parameters is None else _check_names(optimizer, named_parameters)
@@ -151,6 +154,8 @@ def DistributedOptimizer(
         backward_passes_per_step=backward_passes_per_step,
         process_set=process_set,
         master_weights=master_weights,
+        shard=shard,
+        shard_within=shard_within,
         predivide=gradient_predivide_factor,
         sparse_as_dense=sparse_as_dense,
         groups=_check_groups(groups, num_groups),

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _foreach_utils
 from torch.utils.hooks import RemovableHandle
 
 graph_task: Callable[[], int] = torch._C._current_graph_task_id
@@ -146,6 +147,11 @@ _SOLE_USER = _most_users([torch.empty(1, device="cpu")])
 def unshared(tensors: Iterable[Tensor]) -> bool:
     """Whether no other tensor shares the memory of any of these strided ones."""
     return _most_users(tensors) == _SOLE_USER
+
+
+def allow_in_foreach(subclass: type[Tensor]) -> None:
+    """Have PyTorch's clipping pass such tensors to one `_foreach` operation, not one by one."""
+    _foreach_utils._foreach_supported_types.append(subclass)
 
 
 def stream_getter(device: int) -> Callable[[], object]:

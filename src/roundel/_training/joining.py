@@ -6,13 +6,13 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from roundel._collectives import start
 from roundel._collectives.objects import gather_objects
 from roundel._collectives.process_set import ProcessSet, global_process_set
 from roundel._training import copying, registry
 from roundel._training.checks.replicas import and_more, differing
 from roundel._training.gradients.tracker import Tracker
 from roundel._training.optimizer_state import broadcast_optimizer_state
+from roundel._training.sharding.meetings import attend_meetings
 
 
 def join(process_set: ProcessSet = global_process_set, *, state: Iterable[Any] = ()) -> int:
@@ -20,7 +20,8 @@ def join(process_set: ProcessSet = global_process_set, *, state: Iterable[Any] =
 
     Meanwhile this rank adds zeros to the others' reductions, and averages are over the ranks
     that are still active. If it has missed steps of a wrapped optimizer, all ranks then get the
-    last one's parameters, buffers, optimizer state and options.
+    last one's parameters, buffers, optimizer state and options. A rank that holds a part of a
+    sharded optimizer's state goes on updating that part while it waits.
 
     Args:
         state: Further objects to copy from the last rank, such as schedulers and a `GradScaler`.
@@ -30,7 +31,7 @@ def join(process_set: ProcessSet = global_process_set, *, state: Iterable[Any] =
         MismatchError: If ranks that took the same steps hold different weights.
     """
     objects = _stateful(state)
-    last = start.join(process_set)
+    last = attend_meetings(process_set)
     trackers = {
         tracker.number: tracker
         for tracker in registry.members()

@@ -24,10 +24,15 @@ from roundel._log import log
 from roundel._rendezvous import membership
 from roundel._training import copying, internals, registry
 from roundel._training.buffers import equalize
+from roundel._training.gradients.bucket_queue import BucketQueue
 from roundel._training.gradients.tracker import Tracker, synchronize
-from roundel._training.optimizer_state import check_optimizer
+from roundel._training.optimizer_state import check_optimizer, with_inner
 from roundel._training.options import Options
 from roundel._training.parameters import Named, Parameters
+from roundel._training.sharding import parts, whole
+from roundel._training.sharding.policy import Sharded, sharded_policy
+from roundel._training.sharding.scattering import ScatterQueue
+from roundel._training.sharding.traits import check_divisible
 from roundel._training.updates import PER_RANK, UpdatePolicy, policy_for
 
 _OWN_ATTRIBUTES = ("_tracker", "_policy", "_patched_step")
@@ -234,12 +239,50 @@ class Distributed(Optimizer):
                 copying.copy_tensors(named, copying.root_of(process_set), process_set)
 
     def state_dict(self) -> dict[str, Any]:
+        """The optimizer's state. It never communicates, so one rank may call it alone.
+
+        With `shard=` it is this rank's part, which only the same rank of as many can load.
+        """
         self._policy.save(self, saved := super().state_dict())
         if self._options.quantized:
             saved.setdefault(PER_RANK, {})[_RESIDUALS] = self._tracker.feedback.state_dict()
         return saved
 
+    def full_state_dict(self, root_rank: int | None = None) -> dict[str, Any] | None:
+        """Gather the whole state of a sharded optimizer. Every rank must call this.
+
+        The result is what an unsharded optimizer's `state_dict()` would be, with the parameters'
+        state on the CPU. It loads on any number of ranks, sharded or not, and into a plain
+        optimizer. `roundel.checkpoint.save` needs no such gather.
+
+        Args:
+            root_rank: The only rank that needs room for the whole. The others return None. By
+                default every rank gets it.
+
+        Raises:
+            ValueError: If `root_rank` is not one of the optimizer's ranks.
+
+        Example:
+            >>> state = optimizer.full_state_dict(root_rank=0)
+            >>> if roundel.rank() == 0:
+            ...     torch.save(state, "optimizer.pt")
+        """
+        if root_rank is not None:
+            engine = self._options.everyone._require("full_state_dict")
+            root_rank = start.check_root("full_state_dict", root_rank, engine)
+        keep = root_rank is None or root_rank == lifecycle.rank()
+        saved = whole.gather(self, keep)
+        saved.pop(PER_RANK, None)
+        return saved if keep else None
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a `state_dict()`. A sharded optimizer takes its own part from a whole one.
+
+        Raises:
+            ValueError: If it is a part of a sharded optimizer's state, and not this rank's.
+        """
+        if not sharded_policy(self) and (mark := parts.without_mark(state_dict)[1]):
+            raise parts.refusal(mark, None)
         if self._options.quantized:
             self._tracker.feedback.load_state_dict(state_dict.get(PER_RANK, {}).get(_RESIDUALS, {}))
         with self._policy.loading(self, state_dict) as rest:
@@ -247,6 +290,11 @@ class Distributed(Optimizer):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy, pickled or deep, is the plain optimizer."""
+        if (policy := sharded_policy(self)) and policy.placement.size > 1:
+            raise TypeError(
+                "A sharded optimizer cannot be pickled or copied, since this rank has only a part "
+                "of its state. Use roundel.checkpoint.save() or optimizer.full_state_dict()."
+            )
         state = {k: v for k, v in self.__getstate__().items() if k not in _OWN_ATTRIBUTES}
         return _plain, (self._plain_class,), state
 
@@ -265,8 +313,17 @@ def wrap(
     policy: UpdatePolicy | None = None,
 ) -> None:
     """Turn `optimizer` itself into a distributed one. No rank waits for another."""
-    policy = policy_for(options, getattr(optimizer, "_policy", None), policy)
-    tracker = Tracker(Parameters(optimizer, names), options, policy.reduces_gradients)
+    earlier, parameters = getattr(optimizer, "_policy", None), Parameters(optimizer, names)
+    if isinstance(earlier, Sharded):
+        earlier.check_rewrapping(options)
+    policy = policy_for(options, getattr(earlier, "inner", earlier), policy)
+    queue: Callable[..., BucketQueue] = BucketQueue
+    if options.shard:
+        check_divisible(optimizer, holds_others=len(with_inner(optimizer)) > 1)
+        policy = Sharded(options, policy, sharded_policy(optimizer))
+        if options.shard == "gradients":
+            queue = functools.partial(ScatterQueue, policy, parameters)
+    tracker = Tracker(parameters, options, policy.reduces_gradients, queue)
     if not isinstance(optimizer, Distributed):
         optimizer._patched_step = vars(optimizer).pop("step", None)
     plain: type = getattr(optimizer, "_plain_class", type(optimizer))
@@ -303,6 +360,8 @@ def DistributedOptimizer(
     check_every: int = 100,
     local_options: Sequence[str] = (),
     buffers: str | None = None,
+    shard: str | None = None,
+    shard_within: ProcessSet | str | None = None,
 ) -> Distributed:
     """Make `optimizer` train on the gradients of all ranks, and return it.
 
@@ -324,8 +383,14 @@ def DistributedOptimizer(
         local_options: Keys of the parameter groups that are neither compared nor broadcast.
         buffers: After each step, give every rank the first rank's buffers of `model`
             ("broadcast"), or the ranks' mean of the floating-point ones ("average").
+        shard: With "state", each rank keeps and updates only its share of the optimizer's state
+            and of the master weights. With "gradients", it keeps only that share of the reduced
+            gradients too.
+        shard_within: Divide the state among the ranks of each "host", or of the process set that
+            includes this rank, instead of among all. Each such group then holds one whole copy.
 
     Raises:
+        ValueError: If an option is not valid, or if the optimizer cannot be sharded.
         MismatchError: On every rank, if their models differ in names, shapes or dtypes.
     """
     check_optimizer("DistributedOptimizer", optimizer)
@@ -345,6 +410,8 @@ def DistributedOptimizer(
         check_every=check_every,
         local_options=local_options,
         buffers=buffers,
+        shard=shard,
+        shard_within=shard_within,
     )
     if buffers and model is None:
         raise ValueError("DistributedOptimizer: to keep buffers equal, pass the model as well.")

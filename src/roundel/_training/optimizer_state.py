@@ -4,8 +4,9 @@ The tables are copied as they are, since `load_state_dict` casts them to the par
 Whatever else a class keeps goes through its own `state_dict` and `load_state_dict`.
 """
 
+import contextlib
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from roundel._training import registry
 from roundel._training.copying import root_of, share
 from roundel._training.locality import locality_of, replicas_of
 from roundel._training.parameters import Named, name_parameters, place_name
+from roundel._training.sharding import whole
+from roundel._training.sharding.policy import sharded_policy
 from roundel._training.updates import PER_RANK
 
 Groups = list[list[Tensor]]
@@ -64,7 +67,8 @@ def _policies(optimizers: Iterable[Optimizer]) -> list[Any]:
 class _Contents:
     """What `optimizers` hold for the parameters that `replicas` share, or for all if it is None.
 
-    If that is the optimizers' own `process_set`, it includes what belongs to no parameter.
+    If that is the optimizers' own `process_set`, it includes what belongs to no parameter. It
+    never includes the state that a sharded optimizer has divided among the ranks.
     """
 
     def __init__(
@@ -73,8 +77,17 @@ class _Contents:
         self._optimizers, self._replicas, self._process_set = optimizers, replicas, process_set
         self._whole = replicas in (None, process_set)
 
-    def _is_shared(self, parameter: Tensor) -> bool:
-        return self._replicas in (None, replicas_of(locality_of(parameter), self._process_set))
+    def _is_shared(self, optimizer: Optimizer, parameter: Tensor) -> bool:
+        if (locality := locality_of(parameter)) is None and sharded_policy(optimizer):
+            return False
+        return self._replicas in (None, replicas_of(locality, self._process_set))
+
+    @contextlib.contextmanager
+    def _without_shards(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for policy in filter(None, map(sharded_policy, self._optimizers)):
+                stack.enter_context(policy.left_out())
+            yield
 
     def _local_options(self, optimizer: Optimizer) -> tuple[str, ...]:
         tracker = self._replicas and getattr(optimizer, "_tracker", None)
@@ -83,7 +96,7 @@ class _Contents:
     def read(self) -> tuple[Any, list[Any]]:
         outer, parts = self._optimizers[0], []
         for optimizer in self._optimizers:
-            shared = filter(self._is_shared, (p for group in _groups(optimizer) for p in group))
+            shared = (p for g in _groups(optimizer) for p in g if self._is_shared(optimizer, p))
             state = [[table.get(p) for table in _tables(optimizer)] for p in shared]
             local, groups = self._local_options(optimizer), optimizer.param_groups
             options = [{k: v for k, v in group.items() if k not in local} for group in groups]
@@ -97,7 +110,8 @@ class _Contents:
             self._whole and (hooked or extends or plain.state_dict is not Optimizer.state_dict)
         ):
             return None, parts
-        saved = outer.state_dict()
+        with self._without_shards():
+            saved = outer.state_dict()
         if self._replicas and PER_RANK in saved:
             saved[PER_RANK] = None  # Each rank fills in its own.
         return saved, parts
@@ -110,21 +124,22 @@ class _Contents:
                 saved = saved | {PER_RANK: self._optimizers[0].state_dict().get(PER_RANK, {})}
             # Loading replaces these objects, which an outer and an inner optimizer may share.
             held = [{k: v for k, v in vars(o).items() if k in _SHARED} for o in self._optimizers]
-            self._optimizers[0].load_state_dict(saved)
+            with self._without_shards():
+                self._optimizers[0].load_state_dict(saved)
             for optimizer, attributes in zip(self._optimizers, held, strict=True):
                 vars(optimizer).update(attributes)
         for optimizer, part, tables in zip(self._optimizers, parts, before, strict=True):
             state, options, other = iter(part[0]), part[1], part[2]
             parameters = [p for group in _groups(optimizer) for p in group]
             values = [
-                next(state) if self._is_shared(p) else [table.get(p) for table in tables]
+                next(state) if self._is_shared(optimizer, p) else [table.get(p) for table in tables]
                 for p in parameters
             ]
             for index, table in enumerate(_tables(optimizer)):
                 for key in [key for key in table if self._whole or isinstance(key, Tensor)]:
                     del table[key]
                 pairs = zip(parameters, values, strict=True)
-                table.update({p: _beside(p, v[index]) for p, v in pairs if v[index] is not None})
+                table.update({p: beside(p, v[index]) for p, v in pairs if v[index] is not None})
             if not self._whole:
                 continue
             optimizer.state.update(other)
@@ -144,7 +159,7 @@ def _same_form(old: Any, new: Any) -> bool:
     return tensors and (old.shape, old.dtype) == (new.shape, new.dtype)
 
 
-def _beside(parameter: Tensor, state: Any) -> Any:
+def beside(parameter: Tensor, state: Any) -> Any:
     """A parameter's state, with what is on a GPU moved to the parameter's own."""
     if not parameter.is_cuda or not isinstance(state, dict):
         return state
@@ -243,7 +258,8 @@ def copy_state(
 ) -> ProcessSet:
     """`broadcast_optimizer_state`, which may be told of names. Returns the process set.
 
-    With `regroup`, the parameter groups become the root's, taking what they lack from `known`.
+    With `regroup`, the parameter groups become the root's, taking what they lack from `known`, and
+    the caller divides the state of sharded optimizers anew.
     """
     check_optimizer(_WHAT, optimizer)
     registry.members()
@@ -265,6 +281,8 @@ def copy_state(
             with torch.inference_mode(False):
                 contents.write(theirs)
     for each, order in zip(optimizers, orders, strict=True) if not regroup else ():
+        if policy := sharded_policy(each):
+            whole.follow_root(policy, each, root, process_set)
         each.param_groups[:] = order  # Schedulers know the groups by their places.
 
     registry.members()
@@ -289,7 +307,8 @@ def broadcast_optimizer_state(
     All ranks of `process_set` must call this; by default it is the one that the optimizer was
     wrapped with. They need not have any state yet. Parameters pair up by name if they have names,
     from the model or from `named_parameters()`. The state of shards and of rank-local parameters
-    is left alone, as are `local_options`.
+    is left alone, as are `local_options`. With `shard=`, each rank gets its part of a whole state
+    that the root has loaded since the last step, and otherwise keeps the part that it has.
 
     Raises:
         MismatchError: On every rank, if their parameter groups differ in size or shapes.

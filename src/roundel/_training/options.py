@@ -35,11 +35,13 @@ class Options:
     check_every: int = 100
     local_options: Sequence[str] = ()
     buffers: str | None = None
+    shard: str | None = None
+    shard_within: ProcessSet | str | None = None
 
     predivide: float = 1.0
     sparse_as_dense: bool = False
     groups: int | Sequence[Sequence[Tensor]] | None = None  # How many buckets, or some of them.
-    under_join: str = "active"
+    under_join: str | None = "active"
     strict: bool = True  # Whether replicas that differ are an error, or only logged.
     # If replicas train apart, `process_set` is one replica's ranks, and these are those of all.
     all_replicas: ProcessSet | None = None
@@ -70,9 +72,24 @@ class Options:
             raise TypeError(f"process_set must be a ProcessSet, not {self.process_set!r:.80}.")
         if self.buffers not in (None, "broadcast", "average"):
             raise ValueError(f'buffers must be "broadcast" or "average", not {self.buffers!r:.80}.')
+        self._check_sharding()
         names = self.local_options
         self.local_options = (names,) if isinstance(names, str) else tuple(names)
         if not 0 < self.predivide < math.inf:
             raise ValueError(f"gradient_predivide_factor must be positive, not {self.predivide}.")
         if self.predivide != 1 and self.op != "average":
             raise ValueError("gradient_predivide_factor needs op=Average.")
+
+    def _check_sharding(self) -> None:
+        if self.shard not in (None, "state", "gradients"):
+            raise ValueError(f'shard must be "state" or "gradients", not {self.shard!r:.80}.')
+        within = self.shard_within
+        if not (within is None or isinstance(within, ProcessSet) or within == "host"):
+            raise ValueError(f'shard_within must be a ProcessSet or "host", not {within!r:.80}.')
+        if within and not self.shard:
+            raise ValueError('shard_within needs shard="state" or shard="gradients" as well.')
+        if self.shard and self.op == "adasum":
+            raise ValueError(
+                "Adasum cannot be sharded, because each rank takes a whole step of its own. "
+                "Leave out shard=, or use op=Average."
+            )

@@ -26,6 +26,7 @@ class UpdatePolicy:
 
     reduces_gradients = True
     extends_state = False  # Whether `state_dict()` has more than `copies` and the optimizer hold.
+    keeps_masters = False  # Whether it keeps master weights.
     moves_unused = False  # Whether an update may change weights that have no gradient.
 
     def __init__(self) -> None:
@@ -93,6 +94,8 @@ class MasterWeights(UpdatePolicy):
     Such a parameter gets float32 gradients, and holds its copy while the optimizer runs. So the
     optimizer makes float32 state for it, and clipping and GradScaler see what it will.
     """
+
+    keeps_masters = True
 
     def __init__(self, inner: UpdatePolicy, copies: dict[Tensor, Tensor]) -> None:
         self.reduces_gradients, self.extends_state = inner.reduces_gradients, inner.extends_state
@@ -165,7 +168,7 @@ class MasterWeights(UpdatePolicy):
 
     def save(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         self._inner.save(optimizer, saved)
-        for parameter, index in _indexed(optimizer, saved):
+        for parameter, index in indexed(optimizer, saved):
             if parameter in self.copies:
                 saved["state"][index] = saved["state"].get(index, {}) | {
                     KEY: self._current(parameter)
@@ -176,7 +179,7 @@ class MasterWeights(UpdatePolicy):
         """Meanwhile the parameters look like float32 ones, so that no state is rounded."""
         halves = {parameter: parameter.data for parameter in self.adopt(optimizer)}
         state, copies = dict(saved["state"]), {}
-        for parameter, index in _indexed(optimizer, saved):
+        for parameter, index in indexed(optimizer, saved):
             if KEY in state.get(index, ()):
                 state[index] = dict(state[index])
                 copy = state[index].pop(KEY)
@@ -191,7 +194,8 @@ class MasterWeights(UpdatePolicy):
                 )
             with self._inner.loading(optimizer, saved | {"state": state}) as rest:
                 yield rest
-            self.copies = copies
+            self.copies.clear()
+            self.copies.update(copies)
         finally:
             for parameter, half in halves.items():
                 parameter.data = half
@@ -210,6 +214,7 @@ def policy_for(
     return policy
 
 
-def _indexed(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
+def indexed(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
+    """Each parameter with its number in `saved`, a `state_dict()`."""
     for group, packed in zip(optimizer.param_groups, saved["param_groups"], strict=False):
         yield from zip(group["params"], packed["params"], strict=False)

@@ -321,7 +321,7 @@ class Plan:
             p: entries[key] for n, p in named.items() if (key := VALUE_OF + n) in entries
         }
         policies = [getattr(x, "_policy", None) for x in with_inner(optimizer)]
-        if not any(isinstance(policy, updates.MasterWeights) for policy in policies):
+        if not any(policy and policy.keeps_masters for policy in policies):
             items = [x for state in states.values() for x in state.values() if isinstance(x, dict)]
             dropped = [item.pop(updates.KEY) for item in items if updates.KEY in item]
             if dropped and self._session.rank == 0:

@@ -17,13 +17,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from roundel._training.optimizer_state import with_inner
+from roundel._training.rows import NO_ROWS
+from roundel._training.sharding import parts
+from roundel._training.sharding.holders import holder_ranks
+from roundel._training.sharding.policy import Sharded, sharded_policy
+from roundel._training.updates import PER_RANK
 from roundel.checkpoint._container import CheckpointError
 from roundel.checkpoint._session import differences
 
 OUTLINE = ""  # Its name among an optimizer's entries. The others are named after parameters.
-VALUE = "value"  # In the place of a table's number: a parameter that the model does not save.
 Path = tuple[Any, ...]  # The keys that lead to a part of the `state_dict()`.
-States = dict[Tensor, dict[int | str, Any]]
+States = dict[Tensor, dict[int, Any]]
 
 
 class Outline(NamedTuple):
@@ -45,7 +49,32 @@ class Portion(NamedTuple):
 
 def portions(optimizer: Optimizer) -> dict[Tensor, Portion]:
     """For the parameters whose state is divided among ranks."""
-    return {}
+    if not (found := _sharded(optimizer)):
+        return {}
+    sharded, policy = found
+    placement = policy.for_loading(sharded)
+    writes = 0 in (holder_ranks(policy.options) or [0])  # The checkpoint has rank 0's optimizer.
+    rows = {p: placement.rows(p) for p in parameters(sharded) if p in placement.holders}
+    return {p: Portion(own, writes and own != NO_ROWS) for p, own in rows.items()}
+
+
+def _sharded(optimizer: Optimizer) -> tuple[Optimizer, Sharded] | None:
+    """`optimizer`, or one that it holds, if that is sharded."""
+    return next(((x, policy) for x in with_inner(optimizer) if (policy := sharded_policy(x))), None)
+
+
+def _unmarked(optimizer: Optimizer, saved: Any) -> Any:
+    """A rank's part of a `state_dict()` without the mark that says so, as `portions` does here."""
+    if not (found := _sharded(optimizer)):
+        return saved
+    sharded, policy = found
+    policy.current(sharded)
+    if sharded is not optimizer and set(saved) - {PER_RANK} != {"state", "param_groups"}:
+        raise CheckpointError(
+            f"{type(optimizer).__name__} has state of its own around a sharded optimizer. Pass the "
+            "sharded optimizer itself, and put the rest in `extra`."
+        )
+    return parts.without_mark(saved)[0]
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -71,8 +100,8 @@ def outside_model(optimizer: Optimizer, in_model: Mapping[str, Tensor]) -> dict[
 
 def _belongs_to(parameter: Tensor | None, item: Any) -> bool:
     """Tables other than "state" are recognised by the shapes of their items."""
-    parts = item.values() if isinstance(item, dict) else [item]
-    shapes = [part.shape for part in parts if isinstance(part, Tensor)]
+    values = item.values() if isinstance(item, dict) else [item]
+    shapes = [value.shape for value in values if isinstance(value, Tensor)]
     return parameter is not None and parameter.shape in shapes
 
 
@@ -84,7 +113,7 @@ def split(optimizer: Optimizer, names: Mapping[Tensor, str]) -> tuple[Outline, S
             with contextlib.suppress(AttributeError):  # Wrappers often skip Optimizer.__init__.
                 hook = inner.register_state_dict_post_hook(lambda *made: makers.append(made))
                 hooks.enter_context(hook)
-        saved = optimizer.state_dict()
+        saved = _unmarked(optimizer, optimizer.state_dict())
     optimizers: list[Path] = []
     tables: dict[tuple[Path, Path | None, bool], int] = {}
     states: States = defaultdict(dict)
@@ -126,7 +155,7 @@ def split(optimizer: Optimizer, names: Mapping[Tensor, str]) -> tuple[Outline, S
                     del rest[key]
                 else:
                     rest[key] = None
-            else:
+            elif key != PER_RANK:  # That is stored apart.
                 rest[key] = strip(item, (*path, key), within, numbered)
         return tuple(rest) if isinstance(value, tuple) else rest
 
@@ -156,6 +185,11 @@ def join(
         for parameter, index in numbers[within].items():
             if number in states.get(parameter, ()):
                 table[parameter if by_tensor else index] = states[parameter][number]
+    if found := _sharded(optimizer):
+        sharded, policy = found
+        numbered = {number: parameter for parameter, number in _numbers(sharded).items()}
+        if mark := policy.mark(policy.for_loading(sharded), numbered):
+            outline.rest["param_groups"].append(mark)
     return outline.rest
 
 

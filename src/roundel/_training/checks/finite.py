@@ -33,6 +33,8 @@ class _Scan(NamedTuple):
 
 
 def _values(grad: Tensor) -> Tensor:
+    if share := getattr(grad, "share", None):  # The rank keeps only a part of it.
+        grad = share.values
     return grad._values() if grad.is_sparse else grad
 
 

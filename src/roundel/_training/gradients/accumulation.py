@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from roundel._training.gradients.shard import GradientShard
 from roundel._training.internals import add_hook
 
 
@@ -22,6 +23,8 @@ def _before_accumulating(reference: "weakref.ref[Accumulation]", key: int, _: Te
 
 
 def is_cleared(grad: Tensor | None) -> bool:
+    if isinstance(grad, GradientShard):
+        return grad.share.zeroed and grad.share.unreduced is None
     return grad is None or not (grad._values() if grad.is_sparse else grad).any()
 
 
@@ -98,6 +101,8 @@ class Accumulation:
                     parameter.grad = old if grad is None else old + grad
                 else:
                     grad.add_(old)
+            if isinstance(parameter.grad, GradientShard):  # It keeps new gradients apart itself.
+                continue
             if key not in self._parameters:
                 self._parameters[key] = parameter
                 hook = functools.partial(_before_accumulating, weakref.ref(self), key)

@@ -23,6 +23,7 @@ from roundel._training.checks.replicas import differing
 from roundel._training.gradients.accumulation import Accumulation
 from roundel._training.gradients.buckets import Bucket, Buckets, Entry
 from roundel._training.gradients.feedback import ErrorFeedback
+from roundel._training.gradients.shard import GradientShard
 from roundel._training.gradients.sparse import reduce_sparse
 from roundel._training.gradients.summary import Mark, Report, Summary, Totals
 from roundel._training.gradients.sync import AllreduceSync, GradientSync
@@ -54,6 +55,8 @@ def _add(grad: Tensor | None, more: Tensor) -> Tensor:
 class BucketQueue:
     """For each reduction: `open`, `send` for any bucket that is full, `send_rest`, and `finish`."""
 
+    frees_gradients = False  # Whether it saves memory to send buckets during backward.
+
     def __init__(
         self,
         name: str,
@@ -69,6 +72,7 @@ class BucketQueue:
         self.buckets = buckets
         self.repeated: set[int] = set()  # Parameters that have had several gradients in a pass.
         self.sent: dict[Bucket, _Sent] = {}
+        self.in_background = False  # Whether it pays to communicate while computing.
         self._options = options
         self._finite = finite
         self._accumulation = accumulation
@@ -102,11 +106,14 @@ class BucketQueue:
                 copies[i] = _dense_copy(bucket.parameters[i], None if i in empty else grads[i])
             tensors = [copies.get(i, grad) for i, grad in enumerate(grads)]
         name = f"{self.name}, bucket {bucket.number}"
-        handle = self._sync.start(name, bucket, tensors, self._context, not early)
+        handle = self._start(name, bucket, tensors, not early)
         self.sent[bucket] = _Sent(handle, grads, copies, early)
         if early:
             for parameter in bucket.parameters:
                 parameter.grad = None
+
+    def _start(self, name: str, bucket: Bucket, grads: list[Tensor], blocking: bool) -> Handle[Any]:
+        return self._sync.start(name, bucket, grads, self._context, blocking)
 
     def _mark(self, entry: Entry, grad: Tensor | None) -> bool:
         """Note an irregular gradient for the summary. Returns whether it travels in its bucket."""
@@ -146,8 +153,7 @@ class BucketQueue:
                         e.index not in unused for e in bucket.entries
                     ):
                         self.send(bucket, needed=True)
-            for sent in self.sent.values():
-                sent.handle.wait()
+            self._wait_for_buckets()
         except MismatchError as error:
             if self._resolve(error):
                 return self._send_again()
@@ -161,6 +167,10 @@ class BucketQueue:
         else:
             self._give_back(wait=False)
         return totals
+
+    def _wait_for_buckets(self) -> None:
+        for sent in self.sent.values():
+            sent.handle.wait()
 
     def _give_back(self, *, wait: bool = True) -> None:
         """Return the gradients that were taken, once nothing is in flight."""
@@ -202,8 +212,8 @@ class BucketQueue:
         for entry, grad in sparse.items():
             parameter = entry.parameter
             if as_dense:
-                assert parameter.grad is not None
-                parameter.grad = parameter.grad.to_sparse(1)
+                if parameter.grad is not None and not isinstance(parameter.grad, GradientShard):
+                    parameter.grad = parameter.grad.to_sparse(1)
             else:
                 name = f"{self.name}, {entry.name}"
                 total = reduce_sparse(grad, parameter, name, self.process_set, self._options)
@@ -246,11 +256,15 @@ class BucketQueue:
         own = sent, list(self.buckets.named), self.buckets.description
         everyone = gather_objects(own, self.name, self.process_set, skip_joined=True)
         for number in sorted(set().union(*(theirs[0] for theirs in everyone.values())) - sent):
-            name, nothing = f"{self.name}, bucket {number}", [torch.empty(0, device="cpu")]
-            with contextlib.suppress(MismatchError):  # Its purpose is to fail on every rank.
-                start.allreduce(nothing, name=name, process_set=self.process_set).wait()
+            with contextlib.suppress(MismatchError):
+                self._cancel(f"{self.name}, bucket {number}")
         self._give_back()
         return everyone
+
+    def _cancel(self, name: str) -> None:
+        """Answer a bucket with an operation that does not match it, so that it fails everywhere."""
+        nothing = [torch.empty(0, device="cpu")]
+        start.allreduce(nothing, name=name, process_set=self.process_set).wait()
 
     def _resolve(self, error: MismatchError) -> bool:
         """Name a parameter that differs, or else settle on one order. Returns whether it did."""

@@ -90,7 +90,9 @@ class Buckets:
             entry.index = index
         # The first layers' bucket fills as backward ends. If it is small, it need not leave early.
         last = self.all[-1].parameters if self.all else []
-        small = last and sum(p.nbytes for p in last) <= _limit(last[0], options) // _LAST_SHARE
+        small = (
+            last and sum(_size(p, options) for p in last) <= _limit(last[0], options) // _LAST_SHARE
+        )
         self.early = self.all[:-1] if small else self.all
         self.description = {entry.name: entry.describe() for entry in self.entries}
         self.digest = hash64(repr([self.description, list(map(len, groups))]).encode())
@@ -98,6 +100,12 @@ class Buckets:
 
 def _limit(parameter: Tensor, options: Options) -> int:
     return options.bucket_bytes or (CPU_BUCKET_BYTES if parameter.is_cpu else GPU_BUCKET_BYTES)
+
+
+def _size(parameter: Tensor, options: Options) -> int:
+    """With sharded gradients, buckets bound the memory, so master weights' wider ones count."""
+    widened = options.shard == "gradients" and options.master_weights
+    return parameter.numel() * max(parameter.element_size(), 4 * widened)
 
 
 def _divide(entries: list[Entry], options: Options) -> list[list[Entry]]:
@@ -114,15 +122,15 @@ def _divide(entries: list[Entry], options: Options) -> list[list[Entry]]:
     rest = []
     for entry in reversed(left.values()):
         p = entry.parameter
-        limit = _limit(p, options)
-        if p.nbytes >= limit:  # Alone, it costs nothing if it turns out unused or sparse.
+        size, limit = _size(p, options), _limit(p, options)
+        if size >= limit:  # Alone, it costs nothing if it turns out unused or sparse.
             rest.append([entry])
             continue
         members, room = filling.get((p.device, p.dtype), ([], 0))
-        if not members or p.nbytes > room:
+        if not members or size > room:
             # The first layers' bucket cannot leave before backward ends, so it is a small one.
             members, room = [], limit if members else limit // _LAST_SHARE
             rest.append(members)
         members.append(entry)
-        filling[p.device, p.dtype] = members, room - p.nbytes
+        filling[p.device, p.dtype] = members, room - size
     return chosen + [members[::-1] for members in reversed(rest)]

@@ -10,6 +10,7 @@ from roundel._collectives import start
 from roundel._collectives.objects import gather_objects
 from roundel._training.checks.replicas import and_more, checksums_by_name, differing
 from roundel._training.gradients.bucket_queue import BucketQueue
+from roundel._training.gradients.shard import GradientShard
 
 _GRAD, _VERSION = attrgetter("grad"), attrgetter("_version")
 
@@ -64,7 +65,8 @@ class Edits:
             compare = wanted and most == -least
         if not compare:
             return None
-        grads = [(n, p.grad) for n, p in queue.buckets.named.items() if p.grad is not None]
+        named = ((name, parameter.grad) for name, parameter in queue.buckets.named.items())
+        grads = [(n, g) for n, g in named if g is not None and not isinstance(g, GradientShard)]
         everyone = gather_objects(
             checksums_by_name(grads), name, queue.process_set, skip_joined=True
         )

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from operator import attrgetter, is_not
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,11 +43,19 @@ _NO_SYNC_ADVICE = (
 class Tracker(BackwardHooks, registry.Member):
     """There is a queue and a drift check for each set of replicas, the optimizer's own first.
 
-    Unless it `reduces`, the tracker only counts steps and checks the replicas.
+    Unless it `reduces`, the tracker only counts steps and checks the replicas. `own_queue` makes
+    the first queue.
     """
 
-    def __init__(self, parameters: Parameters, options: Options, reduces: bool) -> None:
-        self.reduces = reduces
+    def __init__(
+        self,
+        parameters: Parameters,
+        options: Options,
+        reduces: bool,
+        own_queue: Callable[..., BucketQueue] = BucketQueue,
+    ) -> None:
+        self.reduces, self._own_queue = reduces, own_queue
+        self.in_background = False  # Whether it pays to communicate while computing.
         self.paused = 0  # The depth of no_sync().
         self.queues: list[BucketQueue] = []
         self.checks: dict[ProcessSet, DriftCheck] = {}
@@ -60,7 +70,9 @@ class Tracker(BackwardHooks, registry.Member):
         registry.Member.__init__(self, parameters, options)
         self.refresh()
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # The modules may be gone already, and the job has ended.
+            return
         self._hook(())
         self.registry.stale = True
         for check in self.checks.values() if self.registry.is_current() else ():
@@ -88,6 +100,8 @@ class Tracker(BackwardHooks, registry.Member):
         self.reductions = (
             reductions  # In this step; or in all, where a skipped step is only logged.
         )
+        self.some_joined = False  # Whether a rank was in join() during the last reduction, ...
+        self._in_unison = True  # ... and whether all ranks reduced for the same optimizers then.
         self._trained: set[int] = set()
         self.parameters.forget_added()
         self.parameters.changed = True
@@ -142,6 +156,9 @@ class Tracker(BackwardHooks, registry.Member):
         if overlap is None:
             engines = filter(None, (queue.process_set._engine for queue in self.queues))
             overlap = self._on_gpu or bool(job and any(map(job.overlap_pays, engines)))
+        for queue in self.queues:
+            queue.in_background = self.in_background = overlap
+        overlap |= options.overlap is None and any(queue.frees_gradients for queue in self.queues)
         self._overlap = overlap and any(queue.buckets.early for queue in self.queues)
         return True
 
@@ -153,7 +170,9 @@ class Tracker(BackwardHooks, registry.Member):
             self.checks[process_set] = DriftCheck(process_set, self.parameters, options)
         self.checks[process_set].watch(name, held, buckets.digest, self.steps)
         shared = self.finite, self._accumulation, self.feedback
-        queue = BucketQueue(name, process_set, buckets, options, *shared)
+        queue = (self._own_queue if own else BucketQueue)(
+            name, process_set, buckets, options, *shared
+        )
         queue.repeated = self._repeated
         return queue
 
@@ -189,9 +208,11 @@ class Tracker(BackwardHooks, registry.Member):
     def _begin_reduction(self) -> None:
         self._open, self._create_graph = True, False
         self._capturing = self._on_gpu and torch.cuda.is_current_stream_capturing()
-        context = {"step": self.steps, "backward passes reduced": self.reductions}
+        context: dict[str, Any] = {"step": self.steps, "backward passes reduced": self.reductions}
         if not self.options.strict:  # A skipped step() must not keep the gradients apart.
             context = {"step": self.reductions}
+        if self.options.shard:
+            context["shard"] = self.options.shard
         self.finite.begin(self.steps, self._capturing)
         self.feedback.notice_clearing()
         self._accumulation.aside.clear()
@@ -254,6 +275,8 @@ class Tracker(BackwardHooks, registry.Member):
             if self._create_graph:
                 self._second_order.attach(queue.name, queue.process_set, buckets.parameters)
         totals, parameters = results[0], self.queues[0].buckets.parameters
+        self.some_joined = totals.active < options.process_set.size()
+        self._in_unison = totals.optimizers_agree
         if not totals.steps_agree:
             self._report_skipped_step()
         if totals.alarmed:
@@ -317,6 +340,15 @@ class Tracker(BackwardHooks, registry.Member):
         # The model's zero_grad() goes unseen, but it shows.
         grads = map(_GRAD, self.queues[0].buckets.parameters)
         return self._had_gradients and not any(map(_IS_SET, grads))
+
+    def release_peers(self) -> None:
+        """Before a step that waits for the other ranks. If their backward pass has reached more
+        optimizers than this rank's, they are held in it until this rank reduces for those too.
+        """
+        if not self._in_unison:
+            own = self.options.process_set, self.steps
+            members = self.registry.members()
+            synchronize([x for x in members if (x.options.process_set, x.steps) == own], True)
 
     def reduce_edits(self) -> None:
         """Reduce again if the script has changed the gradients since, and not alike everywhere."""
