@@ -12,14 +12,18 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from roundel._collectives import start
 from roundel._collectives.objects import broadcast_object
 from roundel._data import DataLoader
+from roundel._errors import HostsUpdatedInterrupt
 from roundel._rendezvous import membership
 from roundel._training.copying import broadcast_parameters
 from roundel._training.locality import locality_of
-from roundel._training.optimizer_state import Snapshot, copy_state
+from roundel._training.optimizer_state import Snapshot, copy_state, with_inner
 from roundel._training.parameters import Named, name_parameters
+from roundel._training.sharding.policy import sharded_policy
 from roundel.elastic._sampler import ElasticSampler
+from roundel.elastic._shards import ShardKeeper
 from roundel.elastic._state import ObjectState
 from roundel.nn._sharded.layer import sharded_layers
 
@@ -133,19 +137,38 @@ class OptimizerStateHandler(StateDictHandler):
     known: Callable[[], Named] = list
     """Gives the parameters of the state's models."""
 
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._keepers: dict[object, ShardKeeper] = {}
+        super().__init__(optimizer)
+
+    def keepers(self) -> list[ShardKeeper]:
+        """One for the optimizer if it is sharded, and for each sharded one that it holds."""
+        found = {policy: x for x in with_inner(self.value) if (policy := sharded_policy(x))}
+        old = self._keepers
+        self._keepers = {key: old.get(key) or ShardKeeper(x, key) for key, x in found.items()}
+        return list(self._keepers.values())
+
     def save(self) -> None:
         self._saved = Snapshot(self.value)
+        for keeper in self.keepers():
+            keeper.save()
         self._others = [(p, p.detach().clone()) for _, p in self._outside_models()]
 
     def restore(self) -> None:
         self._saved.restore()
+        for keeper in self._keepers.values():
+            keeper.restore()
         self.value.zero_grad()
         with torch.no_grad():
             for parameter, value in self._others:
                 parameter.copy_(value)
 
     def sync(self) -> None:
+        for keeper in (keepers := self.keepers()):
+            keeper.before_sync()
         process_set = copy_state(self.value, 0, None, self.known(), regroup=True)
+        for keeper in keepers:
+            keeper.sync(process_set)
         broadcast_parameters(self._outside_models(), process_set=process_set)
 
     def _outside_models(self) -> Named:
@@ -214,6 +237,30 @@ class TorchState(ObjectState):
                 handler.save()
 
     _handlers: dict[str, StateHandler]
+    _regrouping = False  # Whether workers are about to come or go.
+
+    def _keepers(self) -> list[ShardKeeper]:
+        handlers = (x for x in self._handlers.values() if isinstance(x, OptimizerStateHandler))
+        return [keeper for handler in handlers for keeper in handler.keepers()]
+
+    def _save_if_sound(self) -> None:
+        regrouping, self._regrouping = self._regrouping, False
+        for keeper in (keepers := self._keepers()):
+            keeper.back_up(on_every_host=regrouping)
+        super()._save_if_sound()
+        if keepers:
+            start.barrier(name="elastic shards", blocking=True).wait()
+        for keeper in keepers:
+            keeper.forget_older()
+
+    def check_host_updates(self) -> None:
+        """Raise `HostsUpdatedInterrupt` on every rank if workers are waiting to come or go."""
+        try:
+            super().check_host_updates()
+        except HostsUpdatedInterrupt as interrupt:
+            if self._keepers():  # Shards have to move even if workers only go.
+                self._regrouping, interrupt.skip_sync = True, False
+            raise
 
     @torch.inference_mode(False)
     def save(self) -> None:
