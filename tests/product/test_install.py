@@ -88,7 +88,7 @@ def test_fine_tuning_lowers_the_perplexity(tmp_path):
 
 
 def test_the_training_benchmark_prints_json(tmp_path):
-    command = ["bench", "train", "--models", "deep", "--turns", "1", "--json"]
+    command = ["bench", "train", "--models", "deep", "--turns", "1", "--only", "ddp", "--json"]
     (result,) = json.loads(output_of(*ROUNDEL, *command, cwd=tmp_path))["results"]
     assert all(result["seconds"][name] > 0 for name in ("alone", "Roundel", "DDP over Gloo"))
 

@@ -1,4 +1,4 @@
-"""`roundel bench train`: what communication adds to a step, beside DDP in the same processes."""
+"""`roundel bench train`: what communication adds to a step, and what sharding saves."""
 
 import argparse
 import functools
@@ -9,49 +9,114 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from roundel._bench import harness, report, timing
+from roundel._bench import harness, report, sharding, timing
+from roundel._bench.gpu_steps import Gpt2Small
+from roundel._bench.sharding import Task
 from roundel._job import lifecycle
+from roundel._tables import print_table
 from roundel._training.checks import replicas
 from roundel._training.optimizer import DistributedOptimizer
 from roundel._training.options import Options
 
-
-def _wide() -> tuple[nn.Module, Tensor]:
-    layers = [part for _ in range(4) for part in (nn.Linear(2048, 2048), nn.ReLU())]
-    return nn.Sequential(*layers[:-1]), torch.randn(32, 2048)
+Table = tuple[str, list[str], list[list[str]]]  # Its title, its columns and its rows.
 
 
-def _deep() -> tuple[nn.Module, Tensor]:
+def _distance(output: Tensor, batch: Tensor) -> Tensor:
+    return (output - batch).square().mean()
+
+
+def _next_word(logits: Tensor, tokens: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.float(), tokens.flatten().roll(-1))
+
+
+def _wide() -> Task:
+    layers = [nn.Linear(2048, 2048) for _ in range(4)]
+    parts = [part for layer in layers for part in (layer, nn.ReLU())]
+    return Task(nn.Sequential(*parts[:-1]), layers, torch.randn(32, 2048), _distance)
+
+
+def _deep() -> Task:
     layers = [nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(12)]
-    return nn.Sequential(*layers), torch.randn(4, 32, 128)
+    return Task(nn.Sequential(*layers), layers, torch.randn(4, 32, 128), _distance)
 
 
-MODELS = {"wide": _wide, "deep": _deep}
+def _gpt2() -> Task:
+    model = Gpt2Small()
+    tokens = torch.randint(model.words.num_embeddings, (1, model.positions.num_embeddings))
+    return Task(model, list(model.blocks), tokens, _next_word)
+
+
+MODELS = {"wide": _wide, "deep": _deep, "gpt2": _gpt2}
+_PARTS = ("ddp", "sharding", "memory")
 _GLOO = "DDP over Gloo"
 _SYNCED = ("Roundel", "DDP over Roundel", _GLOO)
 
 
 def register(benchmarks: Any) -> None:
-    about = "time a training step on the CPU: alone, with Roundel, and with DDP on either back end"
+    about = "time a training step beside DDP, and a sharded optimizer's beside ZeRO's and FSDP2's"
     parser = benchmarks.add_parser("train", help=about, description=about)
     harness.add_ranks_option(parser)
     parser.add_argument(
         "--models",
         nargs="+",
         choices=MODELS,
-        default=list(MODELS),
+        default=["wide", "deep"],
         help="wide: 4 x Linear(2048, 2048), batch 32; deep: 12 transformer layers of width 128, "
-        "batch 4 x 32 (default: both)",
+        "batch 4 x 32; gpt2: GPT-2 small, 1,024 tokens (default: wide and deep)",
     )
     parser.add_argument("--turns", type=harness.positive, default=25, help="of each (default 25)")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=_PARTS,
+        default=_PARTS,
+        help="ddp: SGD on CPUs; sharding: the time of a step of AdamW; memory: its peak",
+    )
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cpu", help="for sharding and memory"
+    )
+    parser.add_argument("--no-peers", action="store_true", help="leave out ZeRO and FSDP2")
     report.add_json_option(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    work = functools.partial(measure, arguments.models, arguments.turns)
-    results = harness.run_on_ranks(work, arguments.num_proc)
+    ranks, device, peers = arguments.num_proc, arguments.device, not arguments.no_peers
+    if device == "cuda" and not torch.cuda.is_available():
+        raise SystemExit("--device cuda needs a CUDA GPU. `roundel doctor` says what is here.")
+    results: list[dict[str, Any]] = [{"model": name} for name in arguments.models]
+    tables: list[Table] = []
+    if "ddp" in arguments.only and device == "cpu":
+        work = functools.partial(measure, arguments.models, arguments.turns)
+        results = harness.run_on_ranks(work, ranks)
+        tables.append(_ddp_table(results, ranks))
+    functions: dict[str, Callable[..., Any]] = {
+        "sharding": functools.partial(sharding.time_steps, turns=arguments.turns),
+        "memory": sharding.measure_memory,
+    }
+    for part, function in functions.items():
+        if part in arguments.only:
+            work = functools.partial(_for_each, function, arguments.models, device, peers)
+            for result, found in zip(results, harness.run_on_ranks(work, ranks), strict=True):
+                result[part] = found
+            tables.append(_sharding_table(results, part, ranks))
+    if not tables:
+        raise SystemExit("The ddp part runs on CPUs only. `roundel bench gpu` has it for GPUs.")
+    for table in tables[:-1] if arguments.json != "-" else ():
+        print_table(*table)
+        print()
+    report.show(arguments, *tables[-1], results)
+    return 0
 
+
+def _for_each(function: Callable[..., Any], models: list[str], *options: Any) -> list[Any]:
+    results = [function(MODELS[name], *options) for name in models]
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return results
+
+
+def _ddp_table(results: list[dict[str, Any]], ranks: int) -> Table:
     def row(result: dict[str, Any]) -> list[str]:
         seconds, shares = result["seconds"], result["added_over_ddp"]
         return [
@@ -65,10 +130,22 @@ def run(arguments: argparse.Namespace) -> int:
             f"{result['replica_check_share']:.2%}",
         ]
 
-    title = f"a step on {arguments.num_proc} ranks: time (efficiency), time added over Gloo's"
-    columns = ["model", "alone", *_SYNCED, "replica check"]
-    report.show(arguments, title, columns, list(map(row, results)), results)
-    return 0
+    title = f"a step on {ranks} ranks: time (efficiency), time added over Gloo's"
+    return title, ["model", "alone", *_SYNCED, "replica check"], list(map(row, results))
+
+
+def _sharding_table(results: list[dict[str, Any]], part: str, ranks: int) -> Table:
+    def cell(found: dict[str, float], who: str) -> str:
+        if part == "memory":
+            return f"{found[who] * found['parameters'] / 2**20:,.0f} MB ({found[who]:.2f})"
+        return f"{report.duration(found[who])} ({found[sharding.ALONE] / found[who]:.2f})"
+
+    title = f"a step of AdamW on {ranks} ranks: time (speed over one process's)"
+    if part == "memory":
+        title = f"AdamW in bfloat16 on {ranks} ranks: a rank's peak (bytes for each parameter)"
+    contenders = [who for who in results[0][part] if who != "parameters"]
+    rows = [[who, *(cell(result[part], who) for result in results)] for who in contenders]
+    return title, ["", *(result["model"] for result in results)], rows
 
 
 def measure(models: list[str], turns: int) -> list[dict[str, Any]]:
@@ -96,7 +173,7 @@ def measure(models: list[str], turns: int) -> list[dict[str, Any]]:
 def _contenders(name: str, gloo: Any) -> dict[str, Callable[[], object]]:
     def stepper(who: str) -> Callable[[], object]:
         torch.manual_seed(0)
-        model, batch = MODELS[name]()
+        model, _, batch, loss = MODELS[name]()
         batch = batch.roll(lifecycle.rank(), -1)
         optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
         if who == "replica check":
@@ -109,7 +186,7 @@ def _contenders(name: str, gloo: Any) -> dict[str, Callable[[], object]]:
 
         def step() -> None:
             optimizer.zero_grad()
-            (model(batch) - batch).square().mean().backward()
+            loss(model(batch), batch).backward()
             optimizer.step()
 
         return step
