@@ -79,6 +79,8 @@ class Contents:
             saved = extra["buffers"].get(name)
             if isinstance(saved, Tensor) and saved.shape == buffer.shape:
                 buffer.copy_(saved)
+        for optimizer in self.optimizers:  # Or a scheduler that steps next would warn.
+            optimizer._opt_called = True  # type: ignore[attr-defined]
         states = dict(extra["random"])
         for name, state in states.items():
             if _is_split(state):

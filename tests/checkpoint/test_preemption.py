@@ -1,0 +1,126 @@
+"""Whole runs, with dropout and a loader's workers, that are stopped anywhere and resumed."""
+
+import collections
+import contextlib
+import os
+import random
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import roundel
+from roundel.checkpoint import Checkpointer
+from tests.support.launcher import is_gone, wait_until
+from tests.support.loading import Augmented, forked
+from tests.support.ranks import Ended, Pool
+
+SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1
+
+
+def train(folder, until=10**9, dropout=0.2, workers=2, after_step=lambda steps: None):
+    """The weights after step `until`, and the samples that this rank has trained on."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(1, 31), nn.Tanh(), nn.Dropout(dropout), nn.Linear(31, 1))
+    optimizer = torch.optim.AdamW(model.double().parameters(), lr=0.01)
+    roundel.DistributedOptimizer(optimizer, model)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+    torch.manual_seed(roundel.rank())
+    loader = roundel.DataLoader(Augmented(43), global_batch_size=7, shuffle=True, **forked(workers))
+    objects, samples = {"loader": loader, "schedule": schedule}, collections.defaultdict(list)
+    with Checkpointer(folder, model, optimizer, every_steps=3, keep=2, **objects) as saver:
+        saver.resume()
+        for _ in loader.epochs(10**9):
+            for numbers, noise in loader:
+                optimizer.zero_grad()
+                loss = (model(noise[:, None])[:, 0] - numbers / 43).square().mean()
+                (loss * loader.weight).backward()
+                optimizer.step()
+                samples[saver.steps] = numbers.tolist() if loader.weight else []
+                saver.step()
+                after_step(saver.steps)
+                if saver.steps == until:
+                    return [p.detach() for p in model.parameters()], samples
+            schedule.step()
+
+
+def newest(folder):
+    return max(int(path.name[5:]) for path in folder.glob("step-*"))
+
+
+def test_another_number_of_ranks_goes_on_with_the_same_batches(ranks, tmp_path):
+    def run(size, folder, until):
+        weights, samples = zip(*ranks(size).run(train, folder, until, 0.0, 0), strict=True)
+        return weights[0], {n: [x for own in samples for x in own[n]] for n in samples[0]}
+
+    expected, batches = run(1, tmp_path / "unbroken", 18)
+    seen = run(2, tmp_path / "run", 3)[1] | run(3, tmp_path / "run", 12)[1]
+    weights, last = run(1, tmp_path / "run", 18)
+    assert seen | last == batches and min(last) == 12
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-12)
+
+
+def _live(folder, started):
+    os.setpgid(0, 0)  # So that a signal can reach the rank and its workers at once.
+    try:
+        train(folder, after_step=lambda _: started.touch())
+    except SystemExit as stop:
+        os._exit(stop.code)
+
+
+@pytest.mark.long
+def test_a_hundred_signals_and_kills_change_no_bit(ranks, tmp_path):
+    draw, folder, started = random.Random(0), tmp_path / "run", tmp_path / "started"
+    for _ in range(100):
+        with contextlib.closing(Pool()) as pool:
+            (job := pool.job(2)).start(_live, folder, started)
+            pids = [worker.process.pid for worker in job.workers]
+            wait_until(started.exists)
+            time.sleep(draw.uniform(0, 0.15))
+            loaders = [child.pid for pid in pids for child in psutil.Process(pid).children()]
+            number = draw.choice([*SIGNALS, signal.SIGKILL, signal.SIGKILL])
+            send = draw.choice([os.kill, os.killpg])
+            for pid in draw.sample(pids, draw.randint(1, 2)):
+                send(pid, number)
+            outcomes = job.collect()
+            assert number == signal.SIGKILL or outcomes == [Ended(128 + number)] * 2
+        wait_until(lambda loaders=loaders: all(map(is_gone, loaders)))
+        started.unlink()
+    until = newest(folder) + 5
+    assert until > 200
+    resumed, unbroken = (ranks(2).run(train, x, until) for x in (folder, tmp_path / "unbroken"))
+    torch.testing.assert_close(resumed[1][0], unbroken[1][0], rtol=0, atol=0)
+    assert len(os.listdir(folder)) == 2
+
+
+@pytest.mark.long
+def test_under_the_launcher_whoever_gets_the_signal(launch, ranks, tmp_path):
+    script = """
+import os, roundel
+from tests.checkpoint.test_preemption import train
+roundel.init()
+train("run", after_step=lambda step: print("pid", os.getpid(), flush=True))
+"""
+    for target, number in [
+        ("launcher", signal.SIGTERM),
+        ("group", signal.SIGINT),
+        ("rank", signal.SIGUSR1),
+        ("everyone", signal.SIGTERM),  # As Slurm does it.
+    ]:
+        job = launch("roundel", "run", "-np", 2, sys.executable, "-c", script)
+        job.wait_for("pid", 10)
+        rank = int(job.stdout.splitlines()[0].split()[-1])
+        pids = {"launcher": [job.pid], "group": [-job.pid], "rank": [rank]}
+        for pid in pids.get(target, [job.pid, *job.tree()]):
+            with contextlib.suppress(ProcessLookupError):  # A loader's worker may have ended.
+                os.kill(pid, number)
+        assert job.wait() == 128 + number, job.stderr
+        assert f"Saved run/step-{newest(tmp_path / 'run'):08d}" in job.stderr
+        assert "Traceback" not in job.stderr and "UserWarning" not in job.stderr
+    until = newest(tmp_path / "run") + 2
+    resumed, unbroken = (ranks(2).run(train, tmp_path / x, until) for x in ("run", "unbroken"))
+    torch.testing.assert_close(resumed[0][0], unbroken[0][0], rtol=0, atol=0)
