@@ -15,6 +15,8 @@ from torch import nn
 
 import roundel
 from roundel.checkpoint import Checkpointer
+from tests.support import checkpoints
+from tests.support.forked import run_elastic
 from tests.support.launcher import is_gone, wait_until
 from tests.support.loading import Augmented, forked
 from tests.support.ranks import Ended, Pool
@@ -124,3 +126,33 @@ train("run", after_step=lambda step: print("pid", os.getpid(), flush=True))
     until = newest(tmp_path / "run") + 2
     resumed, unbroken = (ranks(2).run(train, tmp_path / x, until) for x in ("run", "unbroken"))
     torch.testing.assert_close(resumed[0][0], unbroken[0][0], rtol=0, atol=0)
+
+
+@pytest.mark.long
+def test_an_elastic_job_loses_a_rank_during_a_save_and_goes_on_saving(tmp_path):
+    def work(until):
+        roundel.init()
+        run = checkpoints.new_run()
+        saver = checkpoints.saver_for(tmp_path, run, every_steps=2, keep=1, signals=())
+
+        @roundel.elastic.run
+        def loop(state):
+            if saver.steps == 0:
+                saver.resume()
+            first = saver.steps
+            while saver.steps < until:
+                checkpoints.take_step(run)
+                doomed = (saver.steps, os.environ["ROUNDEL_RANK"]) == (3, "1")
+                with checkpoints.slow_disk() if doomed else contextlib.nullcontext():
+                    saver.step()
+                    doomed and os.kill(os.getpid(), signal.SIGKILL)
+                state.commit()
+            saver.close()
+            return first
+
+        objects = {"schedule": run.schedule, "saver": saver}
+        return loop(roundel.elastic.TorchState(run.model, run.optimizer, **objects))
+
+    assert min(run_elastic(lambda: work(8), 3, min_ranks=2)[0]) >= 3
+    assert os.listdir(tmp_path) == ["step-00000008"]
+    assert run_elastic(lambda: work(10), 2, min_ranks=2)[0] == [8, 8]

@@ -184,6 +184,10 @@ def test_a_save_after_keyboard_interrupt_works_or_says_why_not(fresh_ranks, tmp_
             save_after(run.optimizer.step, run)
         assert any("a part of that update" in message for message in messages)
 
+        backward(run)
+        with pytest.raises(CheckpointError, match=r"(?s)Use .*Checkpointer.*Replicas differ"):
+            save_after(lambda: interrupt(roundel.rank() and run.optimizer.step()), run)
+
         def wait_alone():
             if roundel.rank():
                 time.sleep(1)
