@@ -1,4 +1,4 @@
-"""The Triton kernels against their twins, and the head on a GPU against float64."""
+"""The loss with four products on a GPU, against float64 and against the kernels' twins."""
 
 import importlib
 
@@ -36,7 +36,7 @@ def problem(dtype, bias=False, rows=ROWS, classes=CLASSES, width=WIDTH):
 
 
 def compare(linear, features, labels, tolerance, outer=1.0, **options):
-    head = ShardedClassifier.from_linear(linear, **options)
+    head = ShardedClassifier.from_linear(linear, **{"recompute": True} | options)
     loss = head(features, labels)
     found = torch.autograd.grad(loss * outer, (features, *head.parameters()))
     again = torch.autograd.grad(head(features, labels) * outer, (features, *head.parameters()))
@@ -79,7 +79,7 @@ def test_odd_sizes(alone, rows, classes, width):
 
 def test_huge_logits_and_infinite_features(alone):
     linear, features, labels = problem(torch.bfloat16)
-    head = ShardedClassifier.from_linear(linear)
+    head = ShardedClassifier.from_linear(linear, recompute=True)
     huge = features.detach() * 2.0**40
     assert_close(
         head(huge, labels), dense_loss(huge.double(), labels, linear.weight.double()), 1e-5

@@ -1,9 +1,13 @@
-"""Compiles the Triton kernels for Hopper in the place of launching them, and prints their needs."""
+"""Compiles the Triton kernels in the place of launching them, and prints their needs.
+
+The argument is the compute capability: 90 for Hopper, or 80 for Ampere.
+"""
 
 import contextlib
 import json
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -15,12 +19,16 @@ from triton.backends.compiler import GPUTarget
 from roundel._kernels.packing import PaddedList
 from roundel._kernels.quantize import FORMATS, two_bits
 from roundel._kernels.reduction import Reduction
+from roundel._kernels.softmax.objective import Objective
 from roundel._kernels.softmax.plain import Block
+from roundel._kernels.softmax.rows import Rows, new_logits
+
+CAPABILITY = int(sys.argv[1])
 
 
-class Hopper:
+class Driver:
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return GPUTarget("cuda", CAPABILITY, 32)
 
     def get_current_device(self):
         return 0
@@ -32,7 +40,8 @@ class Hopper:
 def report(kernel):
     with tempfile.TemporaryDirectory() as folder:
         (source := Path(folder, "kernel.ptx")).write_text(kernel.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", source]
+        target = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
+        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", source]
         said = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     needs = {
         "name": kernel.name,
@@ -55,16 +64,30 @@ def softmax(kernels, dtype, width, gain=False, bias=False):
     kernels.differentiate(block, torch.zeros(4, 301))
 
 
+def row_softmax(kernels, dtype, classes, objective, gather=None):
+    logits = new_logits(torch.empty(0, dtype=dtype), 3, classes)
+    bias = torch.zeros(classes) if objective.smoothing else None
+    block = Rows(logits, bias, torch.zeros(3, dtype=torch.int64), classes, objective)
+    kernels.cross_entropy_(block, gather, 1.0)
+
+
 def main():
-    triton.runtime.driver.set_active(Hopper())
+    triton.runtime.driver.set_active(Driver())
     from roundel._kernels import packing_triton, quantize_triton
-    from roundel._kernels.softmax import resident, tiled
+    from roundel._kernels.softmax import resident, rows_triton, tiled
 
     triton.runtime.KernelInterface.__getitem__ = compile_instead
     triton.compiler.CompiledKernel.__getitem__ = lambda kernel, _: report(kernel) or mock.Mock()
     torch.cuda.device = lambda _: contextlib.nullcontext()
     tiled.processors = lambda _: 132
 
+    row_softmax(rows_triton, torch.bfloat16, 50_257, Objective())
+    row_softmax(
+        rows_triton, torch.float16, 64_000, Objective(0.1, 1e-4, 30.0), lambda x: x.repeat(4, 1, 1)
+    )
+    rows_triton.scale_(torch.zeros(1024, dtype=torch.bfloat16), torch.ones(()))
+    if CAPABILITY < 90:
+        return
     softmax(resident, torch.bfloat16, 512)
     softmax(resident, torch.bfloat16, 512, gain=True)
     softmax(resident, torch.float16, 504, bias=True)

@@ -14,6 +14,7 @@ from torch.nn import functional
 import roundel
 from roundel._training.locality import locality_of
 from roundel.nn import shard_vocabulary, unshard_vocabulary
+from tests.support.c10d import default_group
 from tests.support.language_models import (
     WORDS,
     assert_same_model,
@@ -142,6 +143,18 @@ def test_a_loss_of_ones_own_on_the_logits_trains_as_in_data_parallelism(ranks):
             model.loss_function(logits, own["labels"], WORDS).backward()
             optimizer.step()
         assert_same_model(*models)
+
+    ranks(2).run(work)
+
+
+def test_distributed_data_parallel_is_refused(ranks):
+    def work():
+        model = shard_vocabulary(build("llama", vocab_size=WORDS + 1))
+        with (
+            default_group("gloo"),
+            pytest.raises(roundel.RoundelError, match="DistributedOptimizer"),
+        ):
+            nn.parallel.DistributedDataParallel(model)(**mine(tokens(0)))
 
     ranks(2).run(work)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from roundel._kernels.softmax.rows import Gather, Rows
 
-_TILE, _WARPS = 8192, 16
+_TILE, _WARPS = 8192, 8  # Several programs then share a processor, and hide each other's waits.
 _LOWEST = tl.constexpr(-3.0e38)
 
 
@@ -47,21 +47,20 @@ def _summarize(
     logits, bias, column, softcap, smoothing,
     HELD: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    target = tl.where(
-        column >= 0, _load(logits, bias, softcap, column, column >= 0, column >= 0)[0], 0
-    )
-    peak = tl.where(column >= 0, target, _LOWEST)
-    masses, totals = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+    own = column >= 0
+    target = tl.where(own, _load(logits, bias, softcap, column, own, own)[0], 0)
+    peak = tl.where(own, target, _LOWEST)
+    mass, total = 0.0, 0.0
     for begin in range(0, HELD, TILE):
         columns = begin + tl.arange(0, TILE)
         z = _load(logits, bias, softcap, columns, columns < STRIDE, columns < HELD)[0]
         if smoothing is not None:
-            totals += tl.where(columns < HELD, z, 0)
+            total += tl.sum(tl.where(columns < HELD, z, 0), 0)
         z = tl.where((columns < HELD) & (columns != column), z, -float("inf"))
         higher = tl.maximum(peak, tl.max(z, 0))
-        masses = masses * tl.exp(peak - higher) + tl.exp(z - higher)
+        mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(z - higher), 0)
         peak = higher
-    return peak, tl.sum(masses, 0), tl.sum(totals, 0), target
+    return peak, mass, total, target
 
 
 @triton.jit
@@ -156,5 +155,5 @@ def cross_entropy_(block: Rows, gather: Gather | None, magnify: float | None) ->
 def scale_(tensor: Tensor, factor: Tensor) -> None:
     with torch.cuda.device(tensor.get_device()):
         _scale[(triton.cdiv(tensor.numel(), _TILE),)](
-            tensor, factor, tensor.numel(), _TILE, num_warps=8
+            tensor, factor, tensor.numel(), _TILE, num_warps=_WARPS
         )

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 from roundel._collectives.verbs.forms import eager
+from roundel._errors import RoundelError
 from roundel.nn._sharded import exchange
 from roundel.nn._sharded.classifier import ShardedClassifier
 from roundel.nn._sharded.embedding import ShardedEmbedding
@@ -100,6 +102,11 @@ def forward(
     **kwargs: Any,
 ) -> Any:
     """Replaces the model's. `names` are those of the parameters of the `original`."""
+    if DistributedDataParallel._active_ddp_module is not None and head._layout.size > 1:
+        raise RoundelError(
+            "DistributedDataParallel treats the shards of a vocabulary as copies of each other. "
+            "Load the model again, and train it with roundel.DistributedOptimizer instead."
+        )
     labels = kwargs.get("labels", dict(zip(names, args, strict=False)).get("labels"))
     if labels is None:
         return original(*args, **kwargs)
