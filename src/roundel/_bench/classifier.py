@@ -4,26 +4,22 @@ import argparse
 import functools
 import gc
 import resource
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from roundel._bench import harness, report, timing
+from roundel._bench import harness, losses, report, timing
+from roundel._bench.losses import Row, new_batch, new_head, new_weight
 from roundel._collectives.verbs import reducing
 from roundel._job import lifecycle
 from roundel.nn import ShardedClassifier
 
 Step = Callable[[], object]
-Row = dict[str, Any]
-# Steps in a turn. A GPU that has rested runs above its sustained clock for a while, so without the
-# untimed ones a contender would gain from following a light one.
-_SETTLING, _TIMED = 4, 6
+# Tokens, words and width of the heads of GPT-2, Gemma 2 2B and Llama 3 8B.
+_LANGUAGE = [(16_384, 50_304, 768), (8192, 256_000, 2304), (16_384, 128_256, 4096)]
+_LANGUAGE_ON_CPU = [(1024, 50_304, 768)]
 
 
 def register(benchmarks: Any) -> None:
@@ -39,6 +35,11 @@ def register(benchmarks: Any) -> None:
         parser.add_argument(f"--{name}", type=harness.positive, metavar="N", help=text)
     parser.add_argument("--cpu", action="store_true", help="use 1 to N CPU ranks, not the GPU")
     parser.add_argument(
+        "--language",
+        action="store_true",
+        help="use the shapes of three language models' heads, in one process, with more peers",
+    )
+    parser.add_argument(
         "--largest", action="store_true", help="also find the most classes that train on the GPU"
     )
     report.add_json_option(parser)
@@ -47,108 +48,85 @@ def register(benchmarks: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     on_gpu = torch.cuda.is_available() and not arguments.cpu
-    if arguments.largest and not on_gpu:
-        raise SystemExit("--largest needs a GPU.")
-    given = arguments.batch, arguments.classes, arguments.width, arguments.turns
-    defaults = (4096, 1_000_000, 512, 9) if on_gpu else (256, 100_000, 512, 3)
-    batch, classes, width, turns = (a or b for a, b in zip(given, defaults, strict=True))
-    if on_gpu:
-        lifecycle.init()
-        results = measure_gpu(batch, classes, width, turns)
-        if arguments.largest:
-            for row in results[:3]:
-                row["largest"] = largest(row["name"], batch, classes, width)
-        place, memory = f"bfloat16 on {torch.cuda.get_device_name()}", "extra memory"
-    else:
-        results = []
-        most = arguments.num_proc
-        for ranks in sorted({most, *(1 << n for n in range(most.bit_length()))}):
-            for name in ("Roundel", "dense"):  # New processes have a peak of their own.
-                work = functools.partial(measure_cpu, name, batch, classes, width, turns)
-                results.append(harness.run_on_ranks(work, ranks))
-        place, memory = "float32 on CPUs", "peak of a rank"
-    columns = ["", "time", memory, "most classes"][: 3 + arguments.largest]
-    rows = [
-        [
-            row["name"],
-            report.duration(row["seconds"]),
-            f"{row['bytes'] / 2**20:,.0f} MiB",
-            f"{row['largest']:,}" if "largest" in row else "-",
-        ][: len(columns)]
-        for row in results
+    if arguments.largest and (arguments.language or not on_gpu):
+        raise SystemExit("--largest needs a GPU, and does not go with --language.")
+    defaults = [(4096, 1_000_000, 512)] if on_gpu else [(256, 100_000, 512)]
+    if arguments.language:
+        defaults = _LANGUAGE if on_gpu else _LANGUAGE_ON_CPU
+    shapes = [
+        (arguments.batch or batch, arguments.classes or classes, arguments.width or width)
+        for batch, classes, width in defaults
     ]
-    title = f"loss and gradients of {batch:,} x {classes:,} x {width}, {place}"
-    report.show(arguments, title, columns, rows, results)
+    turns = arguments.turns or (9 if on_gpu else 3)
+    if on_gpu or arguments.language:
+        _run_in_one_process(arguments, list(dict.fromkeys(shapes)), turns, on_gpu)
+    else:
+        _run_on_ranks(arguments, shapes[0], turns)
     return 0
 
 
-def _dense(features: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
-    return functional.cross_entropy(functional.linear(features, weight).float(), labels)
+def _run_in_one_process(
+    arguments: argparse.Namespace, shapes: list[tuple[int, int, int]], turns: int, on_gpu: bool
+) -> None:
+    lifecycle.init()
+    results, rows = [], []
+    for shape in shapes:
+        found = losses.compare(shape, "cuda" if on_gpu else "cpu", turns, arguments.language)
+        peer = next(row for row in found if row["name"] == "torch.compile")
+        rows.append([_words(shape)])
+        for row in found:
+            if arguments.largest and row["name"] in ("Roundel", "torch.compile", "eager"):
+                row["largest"] = largest(row["name"], *shape)
+            rows.append(
+                [
+                    f"  {row['name']}",
+                    report.duration(row["seconds"]),
+                    f"{row['seconds'] / peer['seconds']:.2f}",
+                    _mebibytes(row["scratch bytes"]),
+                    f"{row['scratch bytes'] / max(peer['scratch bytes'], 1):.2f}",
+                    " ".join(f"{error:.1e}" for error in row.get("errors", ())),
+                    f"{row['largest']:,}" if "largest" in row else "",
+                ]
+            )
+        results += found
+    columns = ["", "time", "ratio", "beyond gradients", "ratio", "errors: features, weight"]
+    columns += ["most classes"] * arguments.largest
+    rows = [(row + [""] * len(columns))[: len(columns)] for row in rows]
+    place = f"bfloat16 on {torch.cuda.get_device_name()}" if on_gpu else "float32 on the CPU"
+    title = f"loss and gradients of batch x classes x width, {place}; ratios to torch.compile"
+    report.show(arguments, title, columns, rows, results)
 
 
-def _batch(rows: int, classes: int, weight: Tensor) -> tuple[Tensor, Tensor]:
-    features = weight.new_empty(rows, weight.shape[1]).normal_().requires_grad_()
-    return features, torch.randint(classes, (rows,), device=weight.device)
+def _run_on_ranks(arguments: argparse.Namespace, shape: tuple[int, int, int], turns: int) -> None:
+    results, most = [], arguments.num_proc
+    for ranks in sorted({most, *(1 << n for n in range(most.bit_length()))}):
+        for name in ("Roundel", "dense"):  # New processes have a peak of their own.
+            work = functools.partial(measure_cpu, name, *shape, turns)
+            results.append(harness.run_on_ranks(work, ranks))
+    rows = [[x["name"], report.duration(x["seconds"]), _mebibytes(x["bytes"])] for x in results]
+    title = f"loss and gradients of {_words(shape)}, float32 on CPUs"
+    report.show(arguments, title, ["", "time", "peak of a rank"], rows, results)
 
 
-def _head(weight: torch.nn.Parameter, **options: Any) -> ShardedClassifier:
-    head = ShardedClassifier(weight.shape[1], len(weight), device="meta", **options)
-    head.weight = weight
-    return head
+def _words(shape: tuple[int, int, int]) -> str:
+    return " x ".join(f"{size:,}" for size in shape)
 
 
-def _weight(classes: int, width: int, **options: Any) -> torch.nn.Parameter:
-    bound = width**-0.5
-    return torch.nn.Parameter(torch.empty(classes, width, **options).uniform_(-bound, bound))
-
-
-def measure_gpu(batch: int, classes: int, width: int, turns: int) -> list[Row]:
-    """Extra memory is the peak above weight and batch, so it counts the weight's gradient."""
-    weight = _weight(classes, width, device="cuda", dtype=torch.bfloat16)
-    features, labels = _batch(batch, classes, weight)
-    losses: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-        "Roundel": _head(weight),
-        "torch.compile": functools.partial(torch.compile(_dense), weight=weight),
-        "eager": functools.partial(_dense, weight=weight),
-        "Roundel, CosFace": _head(weight, cosface=0.35),
-        "Roundel, ArcFace": _head(weight, arcface=0.5),
-        "Roundel, smoothing": _head(weight, label_smoothing=0.1),
-        "Roundel, 10% sampled": _head(weight, sample_rate=0.1),
-    }
-
-    def turn(name: str, repeats: int) -> float:
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(repeats):
-            torch.autograd.grad(losses[name](features, labels), (features, weight))
-        torch.cuda.synchronize()
-        return (time.perf_counter() - began) / repeats
-
-    peaks, names = {}, list(losses)
-    for name in names:
-        turn(name, 1)
-        torch.cuda.reset_peak_memory_stats()
-        turn(name, 1)
-        peaks[name] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for index in range(turns):
-        for name in names[index % len(names) :] + names[: index % len(names)]:
-            turn(name, _SETTLING)
-            times[name].append(turn(name, _TIMED))
-    return [{"name": n, "seconds": statistics.median(times[n]), "bytes": peaks[n]} for n in names]
+def _mebibytes(count: int) -> str:
+    return f"{count / 2**20:,.0f} MiB"
 
 
 def largest(name: str, batch: int, classes: int, width: int) -> int:
     """The most classes, within 2%, on which SGD with momentum takes two steps in bfloat16."""
-    dense = torch.compile(_dense) if name == "torch.compile" else _dense
+    dense = torch.compile(losses.dense) if name == "torch.compile" else losses.dense
 
     def train(count: int) -> None:
-        weight = _weight(count, width, device="cuda", dtype=torch.bfloat16)
-        loss = _head(weight) if name == "Roundel" else functools.partial(dense, weight=weight)
+        weight = new_weight(count, width, device="cuda", dtype=torch.bfloat16)
+        loss = new_head(weight) if name == "Roundel" else functools.partial(dense, weight=weight)
         optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9)
         for _ in range(2):
             optimizer.zero_grad()
-            loss(*_batch(batch, count, weight)).backward()
+            loss(*new_batch(batch, count, weight)).backward()
             optimizer.step()
 
     fits, fails = classes, torch.cuda.mem_get_info()[1] // (3 * 2 * width)
@@ -171,11 +149,13 @@ def measure_cpu(name: str, batch: int, classes: int, width: int, turns: int) -> 
 
     def build(count: int) -> Step:
         head = ShardedClassifier(width, count) if name == "Roundel" else None
-        weight = _weight(count, width) if head is None else head.weight
-        features, labels = _batch(max(batch // size, 1), count, weight)
+        weight = new_weight(count, width) if head is None else head.weight
+        features, labels = new_batch(max(batch // size, 1), count, weight)
 
         def step() -> None:
-            loss = _dense(features, labels, weight) if head is None else head(features, labels)
+            loss = (
+                losses.dense(features, labels, weight) if head is None else head(features, labels)
+            )
             gradient = torch.autograd.grad(loss, (features, weight))[1]
             if head is None and size > 1:
                 reducing.allreduce_(gradient)
