@@ -13,7 +13,8 @@ from torch import Tensor
 
 from roundel._kernels.softmax.rows import Gather, Rows
 
-_TILE, _WARPS = 8192, 8  # Several programs then share a processor, and hide each other's waits.
+# A thread then needs about 32 registers, so several programs fit and hide each other's waits.
+_TILE, _WARPS = 4096, 8
 _LOWEST = tl.constexpr(-3.0e38)
 
 
