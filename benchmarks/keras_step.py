@@ -1,55 +1,96 @@
-"""A Keras training step with and without the reduction, and TensorFlow's allreduce.
+"""What the reduction adds to a step of Keras's `fit`, beside a bare allreduce of the gradients.
 
-KERAS_BACKEND=jax roundel run -np 2 python benchmarks/keras_step.py
+On TensorFlow, `MultiWorkerMirroredStrategy` trains the same model in the same run, on one host.
+
+    KERAS_BACKEND=jax roundel run -np 2 python benchmarks/keras_step.py
 """
 
+import argparse
+import contextlib
 import functools
+import json
+import os
+import socket
+import statistics
 
 import keras
 import numpy as np
+import torch
 
 import horovod.keras as hvd
-from roundel._bench.timing import interleave
+import roundel
+from roundel._bench.timing import take_turns
+
+BATCH = 32
 
 
-def step(width, wrap):
-    keras.utils.set_random_seed(0)
-    layers = [keras.layers.Dense(width, activation="relu") for _ in range(4)]
-    model = keras.Sequential([keras.Input((width,)), *layers])
-    model.compile(wrap(keras.optimizers.SGD(0.001, momentum=0.9)), "mse")
-    batches = np.random.default_rng(hvd.rank()).normal(size=(20 * 32, width)).astype("float32")
-    return functools.partial(model.fit, batches, batches, batch_size=32, verbose=0)
-
-
-def allreduces(elements):
+def mirrored_strategy():
+    """It must be made before TensorFlow runs anything."""
     import tensorflow as tf
 
-    import horovod.tensorflow as hvd
-
-    x = tf.ones(elements)
-    calls = {
-        "eager": hvd.allreduce,
-        "graph": tf.function(hvd.allreduce),
-        "graph, named": tf.function(lambda x: hvd.allreduce(x, name="x")),
-        "graph of x + 1": tf.function(lambda x: x + 1),
-    }
-    return {name: functools.partial(call, x) for name, call in calls.items()}
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        workers = roundel.allgather_object(f"127.0.0.1:{spare.getsockname()[1]}")
+    task = {"type": "worker", "index": hvd.rank()}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
+    return tf.distribute.MultiWorkerMirroredStrategy()
 
 
-def show(what, times, count=1):
-    if hvd.rank() == 0:
-        print(what, *(f"{name} {1e3 * t / count:.2f} ms" for name, t in times.items()), sep="  ")
+def training(width, steps, wrap=lambda optimizer: optimizer, strategy=None):
+    """A function that takes `steps` steps, each with `BATCH` samples on every rank."""
+    with strategy.scope() if strategy else contextlib.nullcontext():
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Dense(width, activation="relu") for _ in range(4)]
+        model = keras.Sequential([keras.Input((width,)), *layers])
+        model.compile(wrap(keras.optimizers.SGD(0.001, momentum=0.9)), "mse")
+    batch = BATCH * hvd.size() if strategy else BATCH  # A strategy splits each batch.
+    x = np.random.default_rng(hvd.rank()).normal(size=(steps * batch, width)).astype("float32")
+    return functools.partial(model.fit, x, x, batch_size=batch, shuffle=False, verbose=0)
+
+
+def bare_allreduces(width, steps, device):
+    gradients = torch.zeros(4 * (width + 1) * width, device=device)
+
+    def run():
+        for _ in range(steps):
+            roundel.allreduce_(gradients)
+        gradients[0].item()  # Waits for a GPU.
+
+    return run
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--widths", type=int, nargs="+", default=[64, 1024])
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--device", default="cpu", help="of the bare allreduce")
+    options = parser.parse_args()
     hvd.init()
-    if keras.backend.backend() == "tensorflow":
-        for elements in (2**10, 2**18, 2**22):
-            show(f"allreduce {elements // 256} KB", interleave(allreduces(elements)))
-    for width in (64, 1024):
-        wraps = {"alone": lambda optimizer: optimizer, "distributed": hvd.DistributedOptimizer}
-        contenders = {name: step(width, wrap) for name, wrap in wraps.items()}
-        show(f"4 x Dense({width})", interleave(contenders, turns=7), 20)
+    strategy = mirrored_strategy() if keras.backend.backend() == "tensorflow" else None
+    for width in options.widths:
+        contenders = {
+            "bare allreduce": bare_allreduces(width, options.steps, options.device),
+            "no reduction": training(width, options.steps),
+            "Roundel": training(width, options.steps, hvd.DistributedOptimizer),
+        }
+        if strategy:
+            contenders["MultiWorkerMirroredStrategy"] = training(
+                width, options.steps, strategy=strategy
+            )
+        times = take_turns(contenders, turns=options.turns)
+        if hvd.rank() == 0:
+            report(width, {name: np.array(t) * 1e3 / options.steps for name, t in times.items()})
+
+
+def report(width, milliseconds):
+    print(f"Keras {keras.__version__} on {keras.backend.backend()}, 4 x Dense({width})")
+    bare = statistics.median(milliseconds["bare allreduce"])
+    for name, turns in milliseconds.items():
+        line = f"  {name:28}{statistics.median(turns):7.2f} ms ({min(turns):.2f} to {max(turns):.2f})"
+        if name not in ("bare allreduce", "no reduction"):
+            added = statistics.median(turns - milliseconds["no reduction"])
+            line += f"  adds {added:.2f} ms, {added / bare:.1f} bare allreduces"
+        print(line)
 
 
 if __name__ == "__main__":
