@@ -6,7 +6,6 @@ On TensorFlow, `MultiWorkerMirroredStrategy` trains the same model in the same r
 """
 
 import argparse
-import contextlib
 import functools
 import json
 import os
@@ -35,16 +34,30 @@ def mirrored_strategy():
     return tf.distribute.MultiWorkerMirroredStrategy()
 
 
-def training(width, steps, wrap=lambda optimizer: optimizer, strategy=None):
-    """A function that takes `steps` steps, each with `BATCH` samples on every rank."""
-    with strategy.scope() if strategy else contextlib.nullcontext():
-        keras.utils.set_random_seed(0)
-        layers = [keras.layers.Dense(width, activation="relu") for _ in range(4)]
-        model = keras.Sequential([keras.Input((width,)), *layers])
-        model.compile(wrap(keras.optimizers.SGD(0.001, momentum=0.9)), "mse")
-    batch = BATCH * hvd.size() if strategy else BATCH  # A strategy splits each batch.
-    x = np.random.default_rng(hvd.rank()).normal(size=(steps * batch, width)).astype("float32")
-    return functools.partial(model.fit, x, x, batch_size=batch, shuffle=False, verbose=0)
+def model_and_data(width, steps, wrap=lambda optimizer: optimizer):
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(width, activation="relu") for _ in range(4)]
+    model = keras.Sequential([keras.Input((width,)), *layers])
+    model.compile(wrap(keras.optimizers.SGD(0.001, momentum=0.9)), "mse")
+    x = np.random.default_rng(hvd.rank()).normal(size=(steps * BATCH, width)).astype("float32")
+    return model, x
+
+
+def training(*arguments):
+    model, x = model_and_data(*arguments)
+    return functools.partial(model.fit, x, x, batch_size=BATCH, shuffle=False, verbose=0)
+
+
+def mirrored_training(width, steps, strategy):
+    """Keras 3's `fit` fails under this strategy. Its step is called directly, which costs less."""
+    import tensorflow as tf
+
+    with strategy.scope():
+        model, x = model_and_data(width, steps)
+        model.optimizer.build(model.trainable_variables)
+    step = tf.function(lambda batch: strategy.run(model.train_step, [(batch, batch)]))
+    batches = tf.split(x, steps)
+    return lambda: [float(step(batch)["loss"]) for batch in batches]
 
 
 def bare_allreduces(width, steps, device):
@@ -74,8 +87,8 @@ def main():
             "Roundel": training(width, options.steps, hvd.DistributedOptimizer),
         }
         if strategy:
-            contenders["MultiWorkerMirroredStrategy"] = training(
-                width, options.steps, strategy=strategy
+            contenders["MultiWorkerMirroredStrategy"] = mirrored_training(
+                width, options.steps, strategy
             )
         times = take_turns(contenders, turns=options.turns)
         if hvd.rank() == 0:
@@ -86,7 +99,9 @@ def report(width, milliseconds):
     print(f"Keras {keras.__version__} on {keras.backend.backend()}, 4 x Dense({width})")
     bare = statistics.median(milliseconds["bare allreduce"])
     for name, turns in milliseconds.items():
-        line = f"  {name:28}{statistics.median(turns):7.2f} ms ({min(turns):.2f} to {max(turns):.2f})"
+        line = (
+            f"  {name:28}{statistics.median(turns):7.2f} ms ({min(turns):.2f} to {max(turns):.2f})"
+        )
         if name not in ("bare allreduce", "no reduction"):
             added = statistics.median(turns - milliseconds["no reduction"])
             line += f"  adds {added:.2f} ms, {added / bare:.1f} bare allreduces"

@@ -56,6 +56,18 @@ class Bridge:
             lambda values: start_allreduce(values, blocking=True, **options).wait(), tensors
         )
 
+    def allreduce_then(
+        self, look: Callable[[Any], None], small: Any, tensors: Sequence[Any], **options: Any
+    ) -> list[Any]:
+        """`allreduce`, after which `look` gets the value of the tensor `small` on the host."""
+
+        def work(values: list[Any]) -> list[Any]:
+            look(values[0])
+            return values
+
+        results = self.allreduce(tensors, **options)
+        return self.after(self.call_on_host(work, [small]), results)
+
     def broadcast(self, tensors: Sequence[Any], root: int, **options: Any) -> list[Any]:
         return self.call_on_device(
             lambda values: start_broadcast(values, root, blocking=True, **options).wait(), tensors

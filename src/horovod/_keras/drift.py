@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from horovod._keras.bridge import Bridge
-from roundel import ProcessSet
 from roundel._adapter import Options, ReplicaCheck, find_difference, sample_stride, until_join
 
 _BROADCASTS = "broadcast_variables(), or fit() with BroadcastGlobalVariablesCallback(0),"
@@ -38,18 +37,20 @@ class _History:
         self.differed = bool(difference) and not self.differed
 
 
-def check_replicas(
+def checked_allreduce(
     bridge: Bridge,
-    process_set: ProcessSet,
     variables: Sequence[Any],
     labels: Mapping[int, str],
     values: Sequence[Any] | None,
+    gradients: Sequence[Any],
+    **options: Any,
 ) -> list[Any]:
-    """Log a warning if the ranks differ in those `variables` whose indices are in `labels`.
+    """Reduce `gradients`, and then log a warning if the ranks differ in their variables.
 
-    Every member calls this once in each step. `values`, if given, stand for the variables' own.
-    Returns what a graph must compute for the check to run.
+    Every member calls this once in each step. `labels` has the indices of the variables that the
+    gradients belong to. `values`, if given, stand for the variables' own.
     """
+    process_set = options["process_set"]
     sizes = {i: _size(variables[i]) for i in labels}
     strides = {i: sample_stride(size) for i, size in sizes.items() if size}
     model = tuple(map(_size, variables))  # Tells apart the parts of a GAN, alike on every rank.
@@ -71,16 +72,17 @@ def check_replicas(
             find_difference(named, {}, name=name, process_set=process_set, broadcasts=_BROADCASTS)
         )
 
-    def in_graph(arrays: list[Any]) -> list[Any]:
+    def in_graph(joined: Any) -> None:
         if history().begin_step():
-            compare(arrays[0])
-        return arrays
+            compare(joined)
 
-    if strides and bridge.is_traced(values or ()):
-        return bridge.call_on_host(in_graph, [sample()])
+    options["labels"] = tuple(labels.values())
+    if strides and bridge.is_traced(gradients):
+        return bridge.allreduce_then(in_graph, sample(), gradients, **options)
+    reduced = bridge.allreduce(gradients, **options)
     if strides and history().begin_step():
         compare(sample())
-    return []
+    return reduced
 
 
 def _size(variable: Any) -> int:

@@ -1,5 +1,6 @@
 """Reduces one step's gradients, for Keras 2, Keras 3, and TensorFlow's tape and optimizers."""
 
+import functools
 import re
 import weakref
 from collections.abc import Sequence
@@ -8,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from horovod._keras.bridge import Bridge
-from horovod._keras.drift import check_replicas
+from horovod._keras.drift import checked_allreduce
 from horovod.common._conventions import compressed
 from roundel import Average, Compression, Max, ProcessSet, global_process_set
-from roundel._adapter import Op, Options, job_token, start_allreduce
+from roundel._adapter import Op, Options, check_stateless, job_token, start_allreduce
 
 # The reductions have no name. So a rank that has left the training loop early meets the others'
 # gradients with its next unnamed call, and all get an error at once.
@@ -40,6 +41,7 @@ class Reducer:
         scale_local_gradients: bool,
         average_passes: bool = False,
     ) -> None:
+        check_stateless(options.compression)
         self._bridge = bridge
         self._options = options
         self._scale_local = scale_local_gradients
@@ -100,16 +102,14 @@ class Reducer:
             ]
             labels = {i: label(i, variables[i]) for i in dense}
             reduced = compressed(
-                bridge.allreduce,
+                functools.partial(checked_allreduce, bridge, variables, labels, values),
                 tensors,
                 options.compression,
-                labels=tuple(labels.values()),
                 prescale=1 / options.predivide,
                 postscale=options.predivide,
                 **how,
             )
-            check = check_replicas(bridge, options.process_set, variables, labels, values)
-            for i, gradient in zip(dense, bridge.after(check, reduced), strict=True):
+            for i, gradient in zip(dense, reduced, strict=True):
                 results[i] = gradient
         for i in sparse:
             how["context"] = _CONTEXT | {"the gradient": label(i, variables[i])}

@@ -73,12 +73,26 @@ class JaxBridge(Bridge):
         if self.is_traced(tensors):
             return _in_place(work, tensors)
         self.wait_for_graphs()
-        results = work([torch.from_dlpack(jnp.asarray(x)) for x in tensors])
-        return [jnp.from_dlpack(result) for result in results]
+        # They must live until JAX has taken the results, and with them waits for the GPU.
+        own = [torch.from_dlpack(jnp.asarray(x)) for x in tensors]
+        with torch.cuda.device_of(own[0]):
+            return [jnp.from_dlpack(result) for result in work(own)]
 
     def allreduce(self, tensors: Sequence[Any], **options: Any) -> list[Any]:
         options |= {"in_place": self.is_traced(tensors), "blocking": True}
         return self.call_on_device(lambda own: start_allreduce(own, **options).wait(), tensors)
+
+    def allreduce_then(
+        self, look: Callable[[Any], None], small: Any, tensors: Sequence[Any], **options: Any
+    ) -> list[Any]:
+        # `small` is made from the weights. Unless the results depend on it, XLA copies all the
+        # weights in every step, so that it can still read them after their update.
+        def work(own: list[Any]) -> list[Any]:
+            start_allreduce(own[1:], in_place=True, blocking=True, **options).wait()
+            look(own[0].cpu())
+            return own
+
+        return _in_place(work, [small, *tensors])[1:]
 
     def _branch(self, condition: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
         return jax.lax.cond(condition, yes, no)

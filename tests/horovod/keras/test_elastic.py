@@ -20,15 +20,22 @@ from tests.support.keras_models import (
     fit,
     values,
 )
-from tests.support.keras_workers import prepare
+from tests.support.keras_workers import import_keras, prepare
+
+EVERY_KERAS = [
+    *["tensorflow", "jax", "torch"],
+    *(
+        pytest.param(setup, marks=pytest.mark.long)
+        for setup in ("keras2", "tf-keras", "keras3", "keras3-torch", "oldest-jax")
+    ),
+]
 
 
 def train(after_batch=lambda state: None):
     """Three epochs, committed at their ends, and compared with one process that never failed."""
-    import keras
-
     import horovod.keras as hvd
 
+    keras = import_keras()
     hvd.init()
     model, reference, sizes = build(hvd.rank()), build(0), []
     # Its slots do not start at zero.
@@ -55,6 +62,7 @@ def train(after_batch=lambda state: None):
     return sizes, values(model)
 
 
+@pytest.mark.parametrize("backend", EVERY_KERAS)
 def test_a_failure_inside_the_step_goes_back_to_the_last_commit(pair):
     def work():
         from horovod.common.exceptions import HorovodInternalError
@@ -75,6 +83,7 @@ def test_a_failure_inside_the_step_goes_back_to_the_last_commit(pair):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
 def test_the_survivors_of_a_killed_rank_go_on(backend):
     def work():
         prepare(backend)
@@ -90,6 +99,74 @@ def test_the_survivors_of_a_killed_rank_go_on(backend):
     sizes, weights = zip(*results, strict=True)
     assert sizes == ([3, 2], [3, 2])
     assert_replicas(weights)
+
+
+@pytest.mark.parametrize("backend", ["torch", *EVERY_KERAS[3:5]])
+def test_a_subclass_of_a_callback_is_called_through_horovods_methods(pair):
+    def work():
+        import horovod.keras as hvd
+
+        calls = []
+
+        class Committer(hvd.elastic.CommitStateCallback):
+            def on_batch_end(self, batch, logs=None):
+                calls.append(batch)
+                super().on_batch_end(batch, logs)
+
+            def commit(self):
+                calls.append("commit")
+                super().commit()
+
+        model = build(0)
+        model.compile(hvd.DistributedOptimizer(import_keras().optimizers.SGD()), "mse")
+        state = hvd.elastic.KerasState(model)
+        fit(model, data(hvd.rank()), epochs=1, callbacks=[Committer(state, 3)])
+        assert calls == [0, 1, 2, "commit", 3, "commit"]
+        state.restore()
+        assert not np.array_equal(values(model)[0], values(build(0))[0])
+
+    pair.run(work)
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind"),
+    [
+        ("tensorflow", "new"),
+        *(
+            pytest.param(setup, kind, marks=pytest.mark.long)
+            for setup in ("keras2", "tf-keras")
+            for kind in ("new", "legacy")
+        ),
+    ],
+)
+def test_the_optimizer_may_train_variables_outside_the_model(pair, kind):
+    def work():
+        import tensorflow as tf
+
+        import horovod.tensorflow as hvd
+        import roundel
+
+        keras = import_keras()
+        module = keras.optimizers.legacy if kind == "legacy" else keras.optimizers
+        model, optimizer = build(0), module.Adagrad(0.1, initial_accumulator_value=0.25)
+        variables = [tf.Variable([1.0, 2.0]), *model.trainable_variables]
+        state = hvd.elastic.TensorFlowKerasState(model, optimizer)
+        state.sync()
+
+        def step():
+            optimizer.apply_gradients([(tf.ones(v.shape), v) for v in variables])
+            return values(model, optimizer)
+
+        first = step()
+        state.restore()  # To a time when there were no slots.
+        assert_close(step(), first, 0)
+
+        if hvd.rank() == 1:  # As a worker that has just arrived.
+            state = hvd.elastic.TensorFlowKerasState(model, module.Adagrad(0.1))
+        with pytest.raises(roundel.MismatchError, match="some of them outside the model"):
+            state.sync()
+
+    pair.run(work)
 
 
 def test_a_state_of_tensorflow_variables(keras_ranks):

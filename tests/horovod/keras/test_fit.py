@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from tests.support import jax_cases
 from tests.support.keras_models import (
     BATCH,
     assert_close,
@@ -15,6 +16,9 @@ from tests.support.keras_models import (
     fit,
     values,
 )
+from tests.support.keras_workers import import_keras
+
+long = pytest.mark.long
 
 
 def test_fit_equals_one_process(pair):
@@ -43,9 +47,7 @@ def test_fit_equals_one_process(pair):
     assert_replicas(pair.run(work))
 
 
-@pytest.mark.parametrize(
-    "wrapped_by", ["compile", pytest.param("the user", marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("wrapped_by", ["compile", pytest.param("the user", marks=long)])
 def test_an_overflow_on_one_rank_skips_the_step_on_all(pair, wrapped_by):
     def work():
         import keras
@@ -133,6 +135,7 @@ def test_a_checkpoint_on_one_rank_resumes_all(pair, tmp_path):
     assert_replicas(pair.run(work))
 
 
+@long
 def test_a_custom_optimizer_under_loss_scaling_is_saved_as_itself(pair, tmp_path):
     def work():
         import keras
@@ -257,6 +260,7 @@ def test_misuse_is_refused(pair):
         import keras
 
         import horovod.keras as hvd
+        import roundel
 
         sgd = keras.optimizers.SGD()
         for call, words in [
@@ -270,6 +274,10 @@ def test_misuse_is_refused(pair):
             (
                 lambda: hvd.PartialDistributedOptimizer(sgd, local_layers=keras.layers.Dense(1)),
                 "Build the model first",
+            ),
+            (
+                lambda: hvd.DistributedOptimizer(sgd, compression=roundel.Compression.int8),
+                "int8",
             ),
             (lambda: hvd.callbacks.BestModelCheckpoint().on_train_begin(), "nowhere to save"),
         ]:
@@ -299,36 +307,103 @@ def test_a_gradient_that_only_one_rank_has(pair):
     pair.run(work)
 
 
-@pytest.mark.parametrize("backend", ["jax"])
-def test_values_inside_jax_jit(pair):
-    def work():
+@pytest.mark.parametrize("backend", ["jax", pytest.param("oldest-jax", marks=long)])
+def test_values_inside_and_outside_jax_jit(pair):
+    def refused():
         import jax
-        import jax.numpy as jnp
 
         import horovod.keras as hvd
 
-        rank = hvd.rank()
-        step = jax.jit(lambda x: (hvd.allreduce(x, op=hvd.Sum), hvd.broadcast(rank, 1)))
-        for dtype in (jnp.bfloat16, jnp.float32):
-            total, root = step(jnp.full(300_001, rank + 1, dtype))
-            assert total.dtype == dtype and (total == 3).all() and root == 1
-        with pytest.raises(TypeError, match=r"cannot run inside jax\.jit"):
-            jax.jit(hvd.allgather)(jnp.ones(2))
+        with pytest.raises(TypeError, match=r"allgather cannot run inside jax\.jit"):
+            jax.jit(hvd.allgather)(np.ones(2))
+
+    pair.run(jax_cases.collectives_share_memory_with_jax, "cpu")
+    pair.run(refused)
+
+
+@long
+@pytest.mark.parametrize("backend", ["jax"])
+@pytest.mark.parametrize("passes", [1, 2])
+def test_the_fit_that_the_gpu_test_runs(pair, passes):
+    assert_replicas(pair.run(jax_cases.fit_equals_one_process, passes))
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", pytest.param("keras3", marks=long)])
+def test_xla_stays_off_on_a_host_with_a_gpu_unless_it_is_asked_for(pair, tmp_path):
+    def work():
+        import keras
+        import tensorflow as tf
+
+        import horovod.tensorflow.keras as hvd
+
+        model, path = build(0), tmp_path / f"{hvd.rank()}.keras"
+        gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+        with mock.patch.object(tf.config, "list_physical_devices", return_value=[gpu]):
+            model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+        fit(model, data(hvd.rank()), epochs=1)
+
+        model.compile(model.optimizer, "mse", jit_compile=True)
+        with pytest.raises(ValueError, match="Pass jit_compile=False"):
+            fit(model, data(hvd.rank()))
+        model.save(path)
+        assert not hvd.load_model(path).jit_compile
+        return values(model)
+
+    assert_replicas(pair.run(work))
+
+
+@long
+@pytest.mark.parametrize("backend", ["tensorflow", "keras3"])
+def test_fit_with_sync_batch_norm_equals_one_process(pair):
+    def work():
+        import keras
+
+        import horovod.tensorflow as hvd
+
+        def train(normalization, wrap, samples, batch):
+            model = keras.Sequential([build(0), normalization])
+            model.compile(wrap(keras.optimizers.SGD(0.05)), "mse")
+            fit(model, samples, batch)
+            return values(model)
+
+        assert_close(
+            train(hvd.SyncBatchNormalization(), hvd.DistributedOptimizer, data(hvd.rank()), BATCH),
+            train(keras.layers.BatchNormalization(), lambda o: o, data(), 2 * BATCH),
+        )
 
     pair.run(work)
 
 
-@pytest.mark.parametrize("backend", ["tensorflow"])
-def test_xla_is_refused_with_the_remedy(pair):
+@pytest.mark.parametrize("backend", ["tensorflow", pytest.param("keras2", marks=long)])
+def test_a_model_that_is_never_called_is_broadcast_with_its_optimizers(pair):
+    """As in a GAN, it has only a `train_step`, so Keras never marks it as built."""
+
     def work():
-        import keras
+        import tensorflow as tf
 
         import horovod.tensorflow.keras as hvd
 
-        model = build(0)
-        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse", jit_compile=True)
-        with pytest.raises(ValueError, match="Pass jit_compile=False"):
-            fit(model, data(hvd.rank()))
+        keras = import_keras()
+
+        class Trainer(keras.Model):
+            def __init__(self, wrap, seed):
+                super().__init__()
+                self.network = build(seed)
+                self.steppers = {"only": wrap(keras.optimizers.SGD(0.1 + seed, momentum=0.5))}
+                self.compile()
+
+            def train_step(self, batch):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean((self.network(batch[0]) - batch[1]) ** 2)
+                weights = self.network.trainable_weights
+                pairs = zip(tape.gradient(loss, weights), weights, strict=True)
+                self.steppers["only"].apply_gradients(pairs)
+                return {"loss": loss}
+
+        model, reference = Trainer(hvd.DistributedOptimizer, hvd.rank()), Trainer(lambda o: o, 0)
+        fit(model, data(hvd.rank()), callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+        fit(reference, data(), 2 * BATCH)
+        assert_close(values(model.network), values(reference.network))
 
     pair.run(work)
 
@@ -351,7 +426,7 @@ def test_a_model_that_the_first_batch_builds_is_broadcast_after_it(pair):
     assert (seeds[0][0] != seeds[1][0]).any()
 
 
-@pytest.mark.long
+@long
 @pytest.mark.parametrize("backend", ["torch"])
 def test_torch_compile(pair):
     def work():
