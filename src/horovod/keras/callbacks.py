@@ -141,7 +141,7 @@ class LearningRateScheduleCallback(Callback):
         optimizer.learning_rate = self.initial_lr * self.multiplier(epoch)
         if self.momentum_correction and before and (ratio := self._rate() / before) != 1:
             version = versions.of(optimizer)
-            velocities = version.velocities(getattr(optimizer, "inner_optimizer", optimizer))
+            velocities = version.velocities(optimizer)
             version.assign(velocities, [value * ratio for value in version.values_of(velocities)])
 
 

@@ -71,6 +71,7 @@ class KerasState(VariableState):
     def _restore_variables(self) -> None:
         version, saved = self._keras, self._saved_variables
         weights = version.weights(self.model)
+        self.model.reset_metrics()  # On JAX, a step that fails leaves them without values.
         version.assign([v for v, _ in saved.values()], [x.copy() for _, x in saved.values()])
         # Slots that were made after the commit start again, and not all start from zero.
         for optimizer in self._optimizers():

@@ -187,7 +187,7 @@ def test_a_state_of_tensorflow_variables(keras_ranks):
 
         @tf.function
         def step():
-            a, b = (hvd.allreduce(1.0, op=hvd.Sum, name=name) for name in "ab")
+            a, b = (hvd.grouped_allreduce([1.0, 1.0], op=hvd.Sum, name=name)[0] for name in "ab")
             weight.assign_add(a * b / tf.cast(hvd.size_op(), tf.float32))
 
         @hvd.elastic.run

@@ -7,6 +7,11 @@ from typing import Any
 from horovod._keras.bridge import Bridge
 
 
+def inner(optimizer: Any) -> Any:
+    """The optimizer that has the slots: a `LossScaleOptimizer` leaves them to the one it wraps."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 class Version(abc.ABC):
     """A *slot* is a variable that an optimizer keeps for a weight, such as its momentum."""
 
@@ -72,6 +77,7 @@ class Version(abc.ABC):
 
     def velocities(self, optimizer: Any) -> list[Any]:
         """The slots of momentum that has been multiplied by the learning rate."""
+        optimizer = inner(optimizer)
         if isinstance(optimizer, self.keras.optimizers.SGD):
             slots = getattr(optimizer, "momentums", [])
         elif isinstance(optimizer, self.keras.optimizers.RMSprop):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from horovod._keras.bridge import Bridge
 from horovod._keras.gradients import Reducer, has_distributed_tape
-from horovod._keras.versions.base import Version
+from horovod._keras.versions.base import Version, inner
 from horovod._keras.wrapper import Distributed
 
 Pairs = list[tuple[Any, Any]]
@@ -134,7 +134,7 @@ class Keras2(Version):
         return tf.compat.v1.global_variables() if _in_session() else []
 
     def build(self, optimizer: Any, variables: list[Any]) -> None:
-        optimizer = _inner(optimizer)
+        optimizer = inner(optimizer)
         with tf.init_scope():
             if isinstance(optimizer, self._legacy):
                 optimizer._create_all_weights(variables)
@@ -142,29 +142,29 @@ class Keras2(Version):
                 optimizer.build(variables)
 
     def trained(self, optimizer: Any, weights: Sequence[Any]) -> list[int | None]:
-        optimizer = _inner(optimizer)
+        optimizer = inner(optimizer)
         legacy = isinstance(optimizer, self._legacy)
         keys = optimizer._slots if legacy else getattr(optimizer, "_index_dict", ())
         position = {_key(weight): i for i, weight in enumerate(weights)}
         return [position.get(key) for key in keys]
 
     def state(self, optimizer: Any, without: Sequence[Any] = ()) -> list[Any]:
-        inner = _inner(optimizer)
         # Keras leaves the loss scale and the learning rate out of its list.
         scale = getattr(optimizer, "_loss_scale", None)
-        found = [inner.iterations, *getattr(scale, "_weights", {}).values()]
-        if isinstance(rate := getattr(inner, "learning_rate", None), tf.Variable):
+        optimizer = inner(optimizer)
+        found = [optimizer.iterations, *getattr(scale, "_weights", {}).values()]
+        if isinstance(rate := getattr(optimizer, "learning_rate", None), tf.Variable):
             found.append(rate)
-        if isinstance(inner, self._legacy):
+        if isinstance(optimizer, self._legacy):
             # Its own list is in the order of creation, which ranks need not share.
-            slots = {id(v): key for key, own in inner._slots.items() for v in own.values()}
-            found += [v for v in inner.weights if id(v) not in slots and v is not found[0]]
+            slots = {id(v): key for key, own in optimizer._slots.items() for v in own.values()}
+            found += [v for v in optimizer.weights if id(v) not in slots and v is not found[0]]
             skipped = set(map(_key, without))
-            kept = [own for key, own in inner._slots.items() if key not in skipped]
+            kept = [own for key, own in optimizer._slots.items() if key not in skipped]
             return found + [slot for own in kept for slot in own.values()]
         # Nothing but its name ties a slot to its weight.
         endings = tuple(f"/{weight._shared_name}:0" for weight in without)
-        return found + [v for v in inner.variables[1:] if not v.name.endswith(endings)]
+        return found + [v for v in optimizer.variables[1:] if not v.name.endswith(endings)]
 
     def initial_state(self, optimizer: Any, weights: Sequence[Any]) -> list[Any]:
         # The optimizer keeps no reference to a variable outside the model. Slots start from one
@@ -176,7 +176,7 @@ class Keras2(Version):
         return [np.full(v.shape, value, v.dtype.as_numpy_dtype) for value, v in pairs]
 
     def velocities(self, optimizer: Any) -> list[Any]:
-        legacy = self.keras.optimizers.legacy
+        optimizer, legacy = inner(optimizer), self.keras.optimizers.legacy
         if isinstance(optimizer, legacy.SGD | legacy.RMSprop):
             return [own["momentum"] for own in optimizer._slots.values() if "momentum" in own]
         return super().velocities(optimizer)
@@ -184,10 +184,6 @@ class Keras2(Version):
     def public_names(self, cls: type) -> dict[str, Any]:
         names = {key: value for key, value in vars(cls).items() if "_api_names" in key}
         return names | {"__module__": cls.__module__}
-
-
-def _inner(optimizer: Any) -> Any:
-    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def _key(variable: Any) -> str:

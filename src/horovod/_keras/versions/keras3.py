@@ -6,8 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from horovod._keras.bridge import Bridge
-from horovod._keras.versions.base import Version
+from horovod._keras.versions.base import Version, inner
 from horovod._keras.wrapper import Distributed
+
+
+def _trained(optimizer: Any) -> list[Any]:
+    return list(inner(optimizer)._trainable_variables)
 
 
 class _Distributed(Distributed):
@@ -29,7 +33,7 @@ class _Distributed(Distributed):
             plain.apply(grads, trainable_variables)  # Nothing to do, or Keras's own error.
             return
         given = trainable_variables is not None
-        variables = list(trainable_variables if given else plain._trainable_variables)
+        variables = list(trainable_variables) if given else _trained(plain)
 
         def update(reduced: list[Any]) -> None:
             plain.apply(reduced, variables)
@@ -44,7 +48,7 @@ class _Distributed(Distributed):
             return plain.stateless_apply(optimizer_variables, grads, trainable_variables)
         return self._step(
             grads,
-            plain._trainable_variables,
+            _trained(plain),
             lambda reduced: plain.stateless_apply(
                 optimizer_variables, reduced, trainable_variables
             ),
@@ -112,7 +116,7 @@ class Keras3(Version):
 
     def trained(self, optimizer: Any, weights: Sequence[Any]) -> list[int | None]:
         position = {self.bridge.identity(weight): i for i, weight in enumerate(weights)}
-        return [position.get(self.bridge.identity(v)) for v in optimizer._trainable_variables]
+        return [position.get(self.bridge.identity(v)) for v in _trained(optimizer)]
 
     def state(self, optimizer: Any, without: Sequence[Any] = ()) -> list[Any]:
         # Nothing but its name ties a slot to its weight.
@@ -121,7 +125,7 @@ class Keras3(Version):
 
     def initial_state(self, optimizer: Any, weights: Sequence[Any]) -> list[Any]:
         twin = type(optimizer).from_config(optimizer.get_config())
-        self.build(twin, optimizer._trainable_variables)
+        self.build(twin, _trained(optimizer))
         return self.values_of(twin.variables)
 
     def public_names(self, cls: type) -> dict[str, Any]:
