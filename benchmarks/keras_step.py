@@ -21,6 +21,7 @@ import roundel
 from roundel._bench.timing import take_turns
 
 BATCH = 32
+BASELINES = {"fit, Roundel": "fit, no reduction", "loop, mirrored strategy": "loop, no reduction"}
 
 
 def mirrored_strategy():
@@ -43,15 +44,16 @@ def model_and_data(width, steps, wrap=lambda optimizer: optimizer):
     return model, x
 
 
-def training(*arguments):
+def fitting(*arguments):
     model, x = model_and_data(*arguments)
     return functools.partial(model.fit, x, x, batch_size=BATCH, shuffle=False, verbose=0)
 
 
-def mirrored_training(width, steps, strategy):
-    """Keras 3's `fit` fails under this strategy. Its step is called directly, which costs less."""
+def looping(width, steps, strategy=None):
+    """Keras 3's `fit` fails under the strategy, so this calls the model's step in a loop."""
     import tensorflow as tf
 
+    strategy = strategy or tf.distribute.get_strategy()
     with strategy.scope():
         model, x = model_and_data(width, steps)
         model.optimizer.build(model.trainable_variables)
@@ -73,7 +75,7 @@ def bare_allreduces(width, steps, device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--widths", type=int, nargs="+", default=[64, 1024])
+    parser.add_argument("--widths", type=int, nargs="+", default=[1024])
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--device", default="cpu", help="of the bare allreduce")
@@ -83,13 +85,12 @@ def main():
     for width in options.widths:
         contenders = {
             "bare allreduce": bare_allreduces(width, options.steps, options.device),
-            "no reduction": training(width, options.steps),
-            "Roundel": training(width, options.steps, hvd.DistributedOptimizer),
+            "fit, no reduction": fitting(width, options.steps),
+            "fit, Roundel": fitting(width, options.steps, hvd.DistributedOptimizer),
         }
         if strategy:
-            contenders["MultiWorkerMirroredStrategy"] = mirrored_training(
-                width, options.steps, strategy
-            )
+            contenders["loop, no reduction"] = looping(width, options.steps)
+            contenders["loop, mirrored strategy"] = looping(width, options.steps, strategy)
         times = take_turns(contenders, turns=options.turns)
         if hvd.rank() == 0:
             report(width, {name: np.array(t) * 1e3 / options.steps for name, t in times.items()})
@@ -102,8 +103,8 @@ def report(width, milliseconds):
         line = (
             f"  {name:28}{statistics.median(turns):7.2f} ms ({min(turns):.2f} to {max(turns):.2f})"
         )
-        if name not in ("bare allreduce", "no reduction"):
-            added = statistics.median(turns - milliseconds["no reduction"])
+        if name in BASELINES:
+            added = statistics.median(turns - milliseconds[BASELINES[name]])
             line += f"  adds {added:.2f} ms, {added / bare:.1f} bare allreduces"
         print(line)
 

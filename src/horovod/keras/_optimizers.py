@@ -27,7 +27,13 @@ def DistributedOptimizer(
     """An optimizer that shares its state with `optimizer`, and first averages the gradients.
 
     Every rank of `process_set` must take the same steps, on the same variables. Clipping and
-    loss scaling see the reduced gradients.
+    loss scaling see the reduced gradients. docs/keras.md describes the other arguments.
+
+    Args:
+        optimizer: An optimizer of Keras 2, `legacy` or not, or of Keras 3.
+
+    Raises:
+        ValueError: If `optimizer` is not one of those, or the arguments contradict each other.
     """
     return distribute(**locals())
 
