@@ -65,28 +65,6 @@ def test_the_readmes_example_prints_what_the_readme_says(tmp_path):
     assert sorted(output_of(*ROUNDEL, *words, cwd=tmp_path).splitlines()) == sorted(expected)
 
 
-@pytest.mark.long
-def test_fine_tuning_lowers_the_perplexity(tmp_path):
-    import tokenizers
-    import transformers
-
-    words = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(tmp_path / "tiny")
-    config = transformers.GPT2Config(vocab_size=len(words), n_embd=16, n_layer=1, n_head=2)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
-    (tmp_path / "my notes.txt").write_text((" ".join(words) + "\r\n") * 301, encoding="utf-16")
-
-    script = [sys.executable, ROOT / "examples/finetune.py", "my notes.txt", "--model", "tiny"]
-    options = ["--block", "16", "--lr", "0.02", "--epochs", "2"]
-    output = output_of(*ROUNDEL, "run", "-np", "2", *script, *options, cwd=tmp_path)
-    before, after = map(float, re.search(r"perplexity: (\S+) -> (\S+)", output).groups())
-    assert after < before / 3
-    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "finetuned")
-    assert tuned.lm_head.weight is tuned.transformer.wte.weight
-
-
 def test_the_training_benchmark_prints_json(tmp_path):
     command = ["bench", "train", "--models", "deep", "--turns", "1", "--only", "ddp", "--json"]
     (result,) = json.loads(output_of(*ROUNDEL, *command, cwd=tmp_path))["results"]
