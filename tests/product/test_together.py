@@ -137,6 +137,14 @@ def test_a_resumed_run_has_the_unbroken_runs_bits(ranks, tmp_path, mix):
     torch.testing.assert_close(resumed, whole[:1] * 4, rtol=0, atol=0)
 
 
+def test_so_has_each_replica_under_diloco(ranks, tmp_path):
+    job = ranks("aab")
+    options = {"wrap": roundel.DiLoCo, "every": 4, "delay": 2, "dropout": 0.1, **INT8}
+    whole = job.run(lambda: Run(**options).train())
+    job.run(train_until, tmp_path, options, 7)
+    torch.testing.assert_close(job.run(train_until, tmp_path, options), whole, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("mix", MIXES)
 def test_a_run_resumed_on_fewer_ranks_computes_what_one_process_would(ranks, tmp_path, mix):
     options = MIXES[mix]
