@@ -94,7 +94,9 @@ def train_step(model, optimizer, batches, args):
     """One update from several batches, in which every token counts alike. Returns the loss."""
     tokens, total = count_tokens(batches), 0.0
     for batch in batches:
-        with contextlib.nullcontext() if batch is batches[-1] else optimizer.no_sync():
+        # Gradients that wait for the last batch travel only once, but each rank holds all of them.
+        wait = batch is not batches[-1] and args.shard != "gradients"
+        with optimizer.no_sync() if wait else contextlib.nullcontext():
             loss = loss_of(model, batch, tokens, args)
             loss.backward()
         total += loss.detach()

@@ -114,6 +114,15 @@ def train_until(folder, options, last_step=None, saving=None):
         saver.close()
 
 
+def check_close(weights, expected, options):
+    if "compression" in options or "dtype" in options:
+        # The weights move by 0.026 on average. An unbroken run at 8 bits is off by 0.002.
+        errors = torch.cat([(weights[name] - expected[name]).flatten() for name in expected])
+        assert errors.float().abs().mean() < 0.003
+    else:
+        torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)
+
+
 INT8 = {"compression": roundel.Compression.int8}
 HALF = {"dtype": torch.bfloat16, "master_weights": True}
 MIXES = {
@@ -154,8 +163,7 @@ def test_a_run_resumed_on_fewer_ranks_computes_what_one_process_would(ranks, tmp
     (alone,) = ranks(1).run(lambda: Run(**plain).train())
     ranks("aabb").run(train_until, tmp_path, options, 7)
     resumed = ranks("aab").run(train_until, tmp_path, options)
-    lossy = "compression" in options or "dtype" in options
-    torch.testing.assert_close(resumed[0], alone, rtol=0, atol=0.01 if lossy else 1e-5)
+    check_close(resumed[0], alone, options)
     torch.testing.assert_close(resumed[1:], resumed[:1] * 2, rtol=0, atol=0)
 
 
@@ -188,8 +196,9 @@ def test_an_elastic_job_with_a_checkpointer_loses_a_host(ranks, tmp_path, option
 
     results, _ = run_elastic(work, 3, hosts={"a": 1, "b": 2}, min_ranks=2, cooldown_range=(99, 99))
     (alone,) = ranks(1).run(lambda: Run().train())
-    tolerance = 0.01 if "compression" in options else 1e-5
-    torch.testing.assert_close(results, [(alone, STEPS)] * 2, rtol=0, atol=tolerance)
+    assert [steps for _, steps in results] == [STEPS] * 2
+    for weights, _ in results:
+        check_close(weights, alone, options)
     assert max(path.name for path in tmp_path.glob("step-*")) == "step-00000014"
 
 
