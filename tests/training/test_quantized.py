@@ -12,6 +12,7 @@ import horovod.torch as hvd
 import roundel
 from tests.elastic.training import worker
 from tests.support.forked import run_elastic
+from tests.support.manual import blocks
 from tests.support.quantized import (
     assert_follows,
     check_a_resumed_run_is_the_unbroken_one,
@@ -193,6 +194,15 @@ def test_half_parameters_and_parameters_that_change(ranks):
         return weights
 
     assert_same_bits(ranks("aab").run(work))
+
+
+def test_the_manuals_example(ranks):
+    def work(program):
+        exec(program, names := {})
+        return names["model"].weight.detach()
+
+    assert_same_bits(weights := ranks("aab").run(work, *blocks("compression.md", "python")))
+    torch.testing.assert_close(weights[0], torch.ones(1, 20), rtol=0, atol=0.01)
 
 
 def test_adasum_is_refused(alone):
