@@ -174,6 +174,17 @@ def test_an_elastic_job_loses_a_rank_and_gets_another():
     assert_follows(torch.tensor(weights), weights_of(model))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"shard": "state"}, {"shard": "gradients"}, {"shard": "gradients", "shard_within": "host"}],
+    ids=["state", "gradients", "within-hosts"],
+)
+def test_a_sharded_optimizer_skips_overflows_and_resumes(ranks, tmp_path, options):
+    job = ranks("aabb")
+    assert_same_bits(job.run(lambda: train_through_overflows(False, **options)))
+    assert_same_bits(job.run(lambda: check_a_resumed_run_is_the_unbroken_one(tmp_path, **options)))
+
+
 def test_half_parameters_and_parameters_that_change(ranks):
     def work():
         def run(name):

@@ -228,6 +228,7 @@ class DistributedTrainer(mx.gluon.Trainer):
                 stacklevel=2,
             )
             optimizer = optimizer._optimizer
+        _adapter.check_stateless(compression)
         options = Options(
             compression=compression, predivide=gradient_predivide_factor, process_set=process_set
         )

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import roundel
 from roundel._adapter import Cast
 
 __all__ = ["Compression"]
@@ -23,3 +24,4 @@ class Compression:
 
     none = _Cast("none", None)
     fp16 = _Cast("fp16", torch.float16)
+    int8, int4 = roundel.Compression.int8, roundel.Compression.int4  # To be refused clearly.
