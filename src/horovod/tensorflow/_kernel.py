@@ -29,7 +29,8 @@ from horovod.common.basics import cuda_built
 from roundel import device
 
 _NAME = "RoundelCall"
-_LIBRARY = str(next(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*")))
+# Symbols are found in the libraries that this one loads, wherever a distribution has put those.
+_LIBRARY = str(Path(tf.sysconfig.get_lib(), "python", "_pywrap_tensorflow_internal.so"))
 _holding_gil, _releasing_gil = ctypes.PyDLL(_LIBRARY), ctypes.CDLL(_LIBRARY)
 
 
@@ -200,6 +201,8 @@ class Execution:
             nbytes = count * dtype.itemsize
             layout = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
             flat = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout)).view(dtype)
+            if flat.data_ptr() != address:  # Results that were written to a copy would be lost.
+                raise RuntimeError("PyTorch's default device must be unset, or TensorFlow's GPU.")
         else:
             flat = torch.frombuffer(_memory_at(address), dtype=dtype, count=count)
         return flat if len(shape) == 1 else flat.view(shape)

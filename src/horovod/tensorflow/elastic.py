@@ -1,5 +1,6 @@
 """Elastic training with TensorFlow."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -56,17 +57,15 @@ class TensorFlowState(VariableState):
         super().__init__(**kwargs)
 
     def _read(self) -> list[Any]:
-        """Copies, since a session may give arrays on its variables' own memory."""
-        values = self.session.run(self.variables) if self.session else self.variables
-        return [np.array(value if self.session else value.numpy()) for value in values]
+        if self.session:  # It may give arrays on the variables' own memory.
+            return [*map(np.array, self.session.run(self.variables))]
+        return [variable.numpy() for variable in self.variables]
 
     def _write(self, values: list[Any]) -> None:
+        if self.session:
+            return _load(self.session, self.variables, values)
         for variable, value in zip(self.variables, values, strict=True):
-            if self.session:  # A session may take over an array that it is fed.
-                initializer = variable.initializer
-                self.session.run(initializer, {initializer.inputs[1]: value.copy()})
-            else:
-                variable.assign(value)
+            variable.assign(value)
 
     def _save_variables(self) -> None:
         self._saved_variables = self._read()
@@ -80,3 +79,17 @@ class TensorFlowState(VariableState):
             self._write(start_broadcast(self._read(), 0, labels=labels, blocking=True).wait())
         else:
             broadcast_variables(self.variables, 0)
+
+
+def _load(session: Any, variables: list[Any], values: list[Any]) -> None:
+    """Feed `values` to the variables' initializers, in as few runs as can be.
+
+    Each new kind of run is slow to prepare. Only variables that share an initial value need more.
+    """
+    uses: Counter[str] = Counter()
+    runs: defaultdict[int, dict[Any, Any]] = defaultdict(dict)
+    for variable, value in zip(variables, values, strict=True):
+        uses[source := variable.initializer.inputs[1].name] += 1
+        runs[uses[source]][variable.initializer] = value.copy()  # The session may keep its memory.
+    for run in runs.values():
+        session.run(list(run), {assign.inputs[1]: value for assign, value in run.items()})

@@ -80,7 +80,8 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
 
     def begin(self) -> None:
         """Add the broadcast to the graph. An Estimator makes a new graph for each `train`."""
-        self.bcast_op = broadcast_global_variables(self.root_rank)
+        if self.bcast_op is None or self.bcast_op.graph is not tf.compat.v1.get_default_graph():
+            self.bcast_op = broadcast_global_variables(self.root_rank)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         """Run it, now that the variables are initialized or restored."""

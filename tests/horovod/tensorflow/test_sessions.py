@@ -227,6 +227,25 @@ def test_a_state_rolls_back_and_syncs_a_finalized_graph(pair, style):
     pair.run(work)
 
 
+def test_a_hook_serves_several_sessions_and_loss_scaling_skips_on_all_ranks(pair):
+    def work():
+        with graph() as (tf, hvd):
+            weight = tf.get_variable("weight", initializer=1.0 + hvd.rank())
+            slope = tf.placeholder(tf.float32, [])
+            optimizer = tf.mixed_precision.MixedPrecisionLossScaleOptimizer(
+                hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(1.0)), "dynamic"
+            )
+            step, hook = optimizer.minimize(-slope * weight), hvd.BroadcastGlobalVariablesHook(1)
+            scaffold = tf.train.Scaffold()
+            for _ in range(2):
+                with tf.train.MonitoredTrainingSession(scaffold=scaffold, hooks=[hook]) as session:
+                    for slopes in ([1, np.inf], [1, 3]):
+                        session.run(step, {slope: slopes[hvd.rank()]})
+                    assert session.run(weight) == 4
+
+    pair.run(work)
+
+
 def test_a_saved_graph_opens_and_only_its_collectives_refuse_to_run(pair):
     def work():
         with graph() as (tf, hvd):
