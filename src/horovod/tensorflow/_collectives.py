@@ -26,6 +26,7 @@ class Backward(NamedTuple):
     """The name of a gradient's collective. Backward graphs keep no order, so it must have one.
 
     `key` tells apart the runs of the forward collective, and so is known only when that has run.
+    It is None for a collective that a session runs once.
     """
 
     name: str
@@ -68,7 +69,10 @@ def _collective(
     """
     if not (count := len(tensors)):
         return []
-    traced, is_gradient = not tf.executing_eagerly(), isinstance(name, Backward)
+    traced = not tf.executing_eagerly()
+    takes_key = isinstance(name, Backward) and name.key is not None
+    gives_key = not for_session() or tf.inside_function()
+    counts_uses = traced and not isinstance(name, Backward)
     process_set = options.get("process_set", global_process_set)
     text = name.name if isinstance(name, Backward) else name
     if not isinstance(text, str | None):
@@ -82,13 +86,15 @@ def _collective(
         how["in_place"] = True
 
     def start(values: list[Any], arrays: list[Any]) -> tuple[Handle[Any], Finish]:
-        actual = f"{text} ({int(arrays.pop()):x})" if is_gradient else text
+        actual = f"{text} ({int(arrays.pop()):x})" if takes_key else text
         handle = starter(values, *arrays, name=actual, **how)
 
         def finish() -> tuple[Sequence[Any], Sequence[Any]]:
             results, given = split(handle.wait())
+            if not gives_key:
+                return results, given
             key = _adapter.operation_key(handle)
-            if traced and text is not None and not is_gradient:
+            if counts_uses and text is not None:
                 uses = _adapter.until_join(process_set).setdefault("uses of names", {})
                 uses[key] = uses.get(key, 0) + 1
                 key += uses[key]
@@ -98,14 +104,15 @@ def _collective(
 
     sequence: Any = None if text is None else (kind, text)
     if isinstance(name, Backward):
-        sequence, also = name.sequence, [*also, name.key]
+        sequence, also = name.sequence, [*also, name.key] if takes_key else also
     specs = [like(tensor, ragged=not keeps_shape) for tensor in tensors]
     run = functools.partial(call, start, sequence=sequence, in_place=in_place)
     further: list[Any] = []
 
     @tf.custom_gradient
     def forward(*inputs: Any) -> Any:
-        *outputs, key = run(inputs, also, specs, [*answers, _KEY])
+        outputs = run(inputs, also, specs, [*answers, _KEY] if gives_key else answers)
+        key = outputs.pop() if gives_key else None
         further.extend(outputs[count:])
         backward = Backward(f"gradient of {kind} {text or ''}".strip()[:200], key, object())
 

@@ -330,7 +330,8 @@ class Engine:
                 if self.fault:
                     return
                 self._driver = thread
-                self.executor.host.set_eager(False)
+                oldest = next(iter(self._pending.values()))
+                self.executor.host.set_eager(oldest.on_done is not None)  # Somebody awaits it.
             self._drive_once()
 
     def _drive_once(self) -> None:
