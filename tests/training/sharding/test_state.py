@@ -194,7 +194,18 @@ def test_mistakes_get_errors(ranks):
             model.loss(1).backward()
         with pytest.raises(RuntimeError, match=r"Call optimizer\.synchronize\(\)"):
             roundel.nn.clip_grad_norm_(model.parameters(), 1)
+        optimizer.load_state_dict(optimizer.state_dict())
         optimizer.step()
+        roundel.keep_local(model.scale)
+        with pytest.raises(ValueError, match='"scale" became rank-local'):
+            optimizer.full_state_dict()
+
+        model = Model()
+        first = wrap(optim.SGD(model.body.parameters()), model, shard="gradients")
+        _second = wrap(adamw(model), model, shard="gradients")
+        model.loss(0).backward()
+        with pytest.raises(ValueError, match="divided for another optimizer"):
+            first.step()
 
         optimizer = wrap(Twice((model := Model()).parameters()), model, shard="state")
         with pytest.raises(RuntimeError, match="calls its closure twice"):

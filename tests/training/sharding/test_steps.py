@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import weakref
 
 import pytest
 import torch
@@ -39,6 +40,28 @@ def test_ranks_compute_what_one_process_would(trio):
 @pytest.mark.parametrize("check", shards.CHECKS)
 def test_features(ranks, check):
     ranks(3).run(check, "cpu")
+
+
+def test_tensors_larger_than_the_cache_get_the_same_bits(ranks):
+    def loop(model, optimizer):
+        for step in range(3):
+            optimizer.zero_grad()
+            (model.weight * (step + roundel.rank() + 1)).sin().sum().backward()
+            optimizer.step()
+
+    def work(name, dtype, options):
+        def model():
+            torch.manual_seed(0)
+            return nn.Embedding(2701, 101, dtype=dtype)
+
+        make = lambda net: getattr(optim, name)(net.parameters(), **options)  # noqa: E731
+        compare(loop, make, model=model, modes=["gradients"], master_weights=name == "AdamW")
+
+    job = ranks(2)
+    for name in "ASGD Adadelta Adagrad Adam Adamax NAdam RAdam Rprop".split():
+        job.run(work, name, torch.float32, {})
+    for name, options in {"AdamW": {}, "SGD": {"momentum": 0.9}, "RMSprop": {}}.items():
+        job.run(work, name, torch.bfloat16, options)
 
 
 def test_groups_schedulers_hooks_and_closures(ranks):
@@ -108,6 +131,69 @@ def test_ranks_that_take_different_paths_to_a_collective_do_not_wait_for_each_ot
 
     job = ranks(3)
     assert_same_bits(job.run(work, None) + job.run(work, "gradients"))
+
+
+def test_a_rank_may_skip_its_batch_with_two_optimizers(ranks):
+    def work(shard):
+        model = double()
+        matrices = [model.body[0].weight, model.body[2].weight]
+        plain = [optim.Muon(matrices), optim.AdamW([model.scale, *model.head.parameters()])]
+        optimizers = [wrap(optimizer, model, shard=shard) for optimizer in plain]
+        for step in range(3):
+            model.zero_grad()
+            if step != roundel.rank():
+                model.loss(step).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        return model.state_dict()
+
+    job = ranks(2)
+    assert_same_bits([result for shard in (None, *MODES) for result in job.run(work, shard)])
+
+
+@pytest.mark.parametrize("overlap", [None, True])
+def test_backward_holds_two_buckets_at_most(trio, overlap):
+    def work(within):
+        model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(6)))
+        storages, alive = [], []
+
+        def count(grad):
+            storages.append(weakref.ref(grad.untyped_storage()))
+            alive.append(sum(storage() is not None for storage in storages))
+
+        for parameter in model.parameters():
+            parameter.register_hook(count)
+        options = {"shard": "gradients", "shard_within": within, "overlap": overlap}
+        optimizer = wrap(adamw(model), model, **options)
+        model(torch.ones(64)).sum().backward()
+        assert len(alive) == 6 and max(alive) <= 2
+        assert not any(storage() is not None for storage in storages)
+        optimizer.step()
+
+    for within in None, "host":
+        trio.run(work, within)
+
+
+@pytest.mark.long
+def test_lazy_cast_and_compiled_models(ranks):
+    def loop(model, optimizer):
+        model.bfloat16()
+        train(model, optimizer, 2)
+
+    def work(shard):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LazyLinear(64), nn.Linear(64, 64))
+        optimizer = hvd.DistributedOptimizer(adamw(model), model.named_parameters(), shard=shard)
+        compiled, step = (torch.compile(x, backend="eager") for x in (model, optimizer.step))
+        for forward in model, compiled, compiled:
+            optimizer.zero_grad()
+            forward(torch.ones(8) + roundel.rank()).sum().backward()
+            step()
+        return model.state_dict()
+
+    job = ranks(2)
+    job.run(lambda: compare(loop, master_weights=True))
+    assert_same_bits([result for shard in (None, *MODES) for result in job.run(work, shard)])
 
 
 def test_sparse_gradients(ranks):

@@ -111,8 +111,17 @@ class Sharded(UpdatePolicy):
     def _place_new(
         self, optimizer: Optimizer, placement: Placement, trains: Mapping[str, bool] | None = None
     ) -> list[Tensor]:
-        shared = (p for p in listed(optimizer) if not (is_lazy(p) or locality_of(p)))
-        new = list(dict.fromkeys(p for p in shared if not placement.has_placed(p)))
+        new = []
+        for parameter in dict.fromkeys(listed(optimizer)):
+            if locality_of(parameter) and parameter in placement.holders:
+                raise ValueError(
+                    f'"{placement.names[parameter]}" became rank-local after its optimizer state '
+                    "had been divided. Call keep_local() before wrapping the optimizer."
+                )
+            if not (
+                is_lazy(parameter) or locality_of(parameter) or placement.has_placed(parameter)
+            ):
+                new.append(parameter)
         if new:
             names = names_of(optimizer)
             pools = {p: trains[names[p]] if trains else p.requires_grad for p in new}
@@ -165,6 +174,7 @@ class Sharded(UpdatePolicy):
     def update_own_rows(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The step itself, which every holder takes, whether it is in join() or not."""
         placement, tracker = self.current(optimizer), optimizer._tracker
+        self.inner.adopt(optimizer)  # While all parameters are listed, and whole.
         groups = stepping.Groups(optimizer)
         context = {"the optimizer's count of steps and loads": self.changes}
         gather = stepping.WeightGather(tracker.name, self.holders(), context, tracker.in_background)
@@ -175,7 +185,8 @@ class Sharded(UpdatePolicy):
 
         def update(parameters: list[Tensor]) -> Any:
             step = functools.partial(stepping.own_step, optimizer, args, kwargs)
-            with groups.only(parameters), stepping.narrowed(parameters, placement):
+            own_rows = stepping.narrowed(parameters, placement, with_gradients=True)
+            with groups.only(parameters), own_rows:
                 return self.inner.update(optimizer, tracker, step)
 
         buckets = self._weight_buckets(groups.parameters)
@@ -234,6 +245,7 @@ class Sharded(UpdatePolicy):
         if self._left_out:
             yield saved
             return
+        self.inner.adopt(optimizer)
         placement = self.for_loading(optimizer)
         saved, mark = parts.without_mark(saved)
         numbered = {number: parameter for parameter, number in indexed(optimizer, saved)}

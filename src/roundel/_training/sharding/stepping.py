@@ -14,10 +14,11 @@ from roundel._collectives.handle import Handle
 from roundel._collectives.process_set import ProcessSet
 from roundel._training.gradients.buckets import Bucket
 from roundel._training.gradients.shard import GradientShard, reduced_values
-from roundel._training.rows import take_rows
+from roundel._training.rows import Rows, take_rows
 from roundel._training.sharding.packing import Packing
 from roundel._training.sharding.placement import Placement
-from roundel._training.sharding.traits import patched_step, plain_class
+from roundel._training.sharding.tiles import tiled
+from roundel._training.sharding.traits import patched_step, plain_class, traits_of
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
@@ -45,7 +46,8 @@ def own_step(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) 
         return copy.copy(value) if isinstance(value, Evaluated) else value
 
     args, kwargs = list(map(fresh, args)), {key: fresh(value) for key, value in kwargs.items()}
-    with replaced(vars(optimizer), {key: {} for key in _HOOKS}):
+    tiles = tiled(optimizer) if traits_of(optimizer).elementwise else contextlib.nullcontext()
+    with replaced(vars(optimizer), {key: {} for key in _HOOKS}), tiles:
         if patched := patched_step(optimizer):
             return patched(*args, **kwargs)
         step: Any = plain_class(optimizer).step
@@ -65,18 +67,30 @@ def replaced(table: dict[str, Any], values: dict[str, Any]) -> Iterator[None]:
         table.update(before)
 
 
+def _own_gradient(grad: Tensor | None, rows: Rows) -> Tensor | None:
+    if not isinstance(grad, GradientShard):
+        return None if grad is None else take_rows(grad, rows)
+    if grad.share.rows != rows:
+        raise ValueError(
+            f'The gradient of "{grad.share.name}" was divided for another optimizer. If two '
+            'optimizers hold one parameter, wrap them with shard="state".'
+        )
+    return reduced_values(grad)
+
+
 @contextlib.contextmanager
-def narrowed(parameters: Iterable[Tensor], placement: Placement) -> Iterator[None]:
-    """Meanwhile each parameter, and its gradient, is just the rows that this rank holds."""
+def narrowed(
+    parameters: Iterable[Tensor], placement: Placement, *, with_gradients: bool = False
+) -> Iterator[None]:
+    """Meanwhile each of these parameters is just the rows that this rank holds."""
     wholes: list[tuple[Tensor, Tensor, Tensor | None, Tensor]] = []
     try:
         for parameter in parameters:
             rows, whole, grad = placement.rows(parameter), parameter.data, parameter.grad
             if rows or isinstance(grad, GradientShard):
-                own = reduced_values(grad) if isinstance(grad, GradientShard) else None
                 wholes.append((parameter, whole, grad, piece := take_rows(whole, rows)))
                 parameter.grad, parameter.data = None, piece
-                parameter.grad = take_rows(grad, rows) if own is None and grad is not None else own
+                parameter.grad = _own_gradient(grad, rows) if with_gradients else None
         yield
     finally:
         for parameter, whole, grad, piece in wholes:
@@ -105,8 +119,9 @@ class Groups:
                 kept[number].append(place)
         with contextlib.ExitStack() as stack:
             for group, places in zip(self._groups, kept, strict=True):
-                lists = {key: group[key] for key in ("params", "param_names") if key in group}
-                fewer: Any = {key: [items[i] for i in places] for key, items in lists.items()}
+                named = len(group.get("param_names", ())) == len(group["params"]) > 0
+                keys = ["params", "param_names"] if named else ["params"]
+                fewer = {key: [group[key][place] for place in places] for key in keys}
                 stack.enter_context(replaced(group, fewer))
             yield
 
