@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import random
+import shutil
 import signal
 import sys
 import time
@@ -156,3 +157,42 @@ def test_an_elastic_job_loses_a_rank_during_a_save_and_goes_on_saving(tmp_path):
     assert min(run_elastic(lambda: work(8), 3, min_ranks=2)[0]) >= 3
     assert os.listdir(tmp_path) == ["step-00000008"]
     assert run_elastic(lambda: work(10), 2, min_ranks=2)[0] == [8, 8]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shard": "state", "backward_passes_per_step": 3},
+        {"shard": "gradients"},
+        {"shard": "gradients", "shard_within": "host", "compression": "int4"},
+        {"compression": "int8"},
+        {"every": 2, "compression": "int4"},
+    ],
+    ids=str,
+)
+def test_a_signal_during_an_accumulation_with_each_way_of_training(ranks, tmp_path, options):
+    def work(folder, signal_at):
+        run = checkpoints.new_run(wrap=False)
+        wrap = roundel.DiLoCo if "every" in options else roundel.DistributedOptimizer
+        wrap(run.optimizer, run.model, **options)
+        saver = checkpoints.saver_for(tmp_path / folder, run, every_steps=4, keep=None)
+        saver.resume()
+        with contextlib.suppress(SystemExit):
+            while saver.steps < 21:
+                checkpoints.backward(run)
+                if saver.steps % 3 == 2:
+                    run.optimizer.step()
+                    run.optimizer.zero_grad()
+                if (saver.steps, roundel.rank()) == (signal_at, 1):
+                    signal.raise_signal(signal.SIGTERM)
+                saver.step()
+        saver.close()
+        return saver.steps, [p.tolist() for p in run.model.parameters()]
+
+    expected = ranks("aabb").run(work, "unbroken", None)
+    assert [steps for steps, _ in ranks("aabb").run(work, "run", 12)] == [15] * 4
+    assert sorted(int(name[5:]) for name in os.listdir(tmp_path / "run")) == [6, 9, 12, 15]
+    assert ranks("aabb").run(work, "run", None) == expected
+    shutil.rmtree(tmp_path / "unbroken" / "step-00000021")  # The one before was a background save.
+    assert ranks("aabb").run(work, "unbroken", None) == expected

@@ -117,10 +117,10 @@ class Checkpointer:
         return False
 
     def step(self) -> None:
-        """Count a step, and save if it is time. Every rank must call this, at the loop's end.
+        """Count a step, and save if it is time. Every rank must call this.
 
-        It sends nothing unless there is a reason to save. While gradients are being accumulated,
-        a save waits for the call that follows the optimizer's step.
+        Put it last in the loop's body. It sends nothing unless there is a reason to save. While
+        gradients are being accumulated, a save waits for the call after the optimizer's step.
 
         Raises:
             SystemExit: After the save that a signal has asked for.
