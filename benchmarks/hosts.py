@@ -1,7 +1,8 @@
-"""Roundel beside Gloo on hosts made of network namespaces, joined by 1 Gbit/s links. Needs root.
+"""Roundel beside Gloo on hosts made of network namespaces, joined by slow links. Needs root.
 
 python -m benchmarks.hosts allreduce
 python -m benchmarks.hosts scaling --hosts 2 --ranks 4 --step 1.3 --record docs/scaling.json
+python -m benchmarks.hosts train --rate 100mbit --plot docs/time_to_loss.png
 """
 
 import argparse
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 import roundel
+from benchmarks import time_to_loss
 from roundel._bench import timing
 from roundel._plan import STRATEGIES, predict
 from roundel._plan import Cluster as Layout
@@ -195,6 +197,7 @@ def main():
     steps.add_argument("--only", nargs="+", default=[""], help="parts of the strategies' names")
     steps.add_argument("--record", type=Path, help="a JSON file to add the efficiencies to")
     steps.set_defaults(run=scaling)
+    time_to_loss.register(commands)
     arguments = parser.parse_args()
     arguments.run(arguments)
 

@@ -8,10 +8,6 @@ import roundel
 from tests.support.diloco import OPTIONS, network, sgd, train
 
 
-def errors(job, work):
-    return [outcome.error for outcome in job.attempt(work)]
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -83,5 +79,5 @@ def test_a_host_that_stops_early_gets_an_error_and_no_hang(ranks):
         train(model, optimizer, range(3 if roundel.rank() else 20))
         optimizer.average_replicas()
 
-    for error in errors(ranks("ab"), work):
+    for error in (outcome.error for outcome in ranks("ab").attempt(work)):
         assert isinstance(error, roundel.DeadlockError) and "equally often" in str(error)

@@ -1,6 +1,7 @@
 """DiLoCo's state in checkpoints, in broadcasts, and from one job to the next."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -95,3 +96,28 @@ def test_one_rank_can_load_and_broadcast(ranks):
         assert optimizer.state_dict()["diloco"]["steps"] == 12
 
     ranks("aba").run(work)
+
+
+def test_a_checkpointer_finds_one_step_for_hosts_that_run_apart(ranks, tmp_path):
+    """Each replica has a GradScaler of its own, and one host is always behind the other."""
+
+    def run(resume):
+        model, optimizer = build(every=9, delay=6, compression=roundel.Compression.int8)
+        scaler, seconds = torch.amp.GradScaler("cpu"), None if resume else 0.05
+        saver = roundel.checkpoint.Checkpointer(
+            tmp_path, model, optimizer, scaler=scaler, every_seconds=seconds
+        )
+        assert saver.resume() == resume
+        for step in range(saver.steps, 30):
+            optimizer.zero_grad()
+            factor = torch.inf if (step, roundel.rank()) == (0, 1) else 1
+            scaler.scale(factor * diloco.loss_of(model, step, roundel.rank())).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            time.sleep(0.01 * (roundel.rank() == 1 and not resume))
+            if step < 24:
+                saver.step()
+        saver.close()
+        return weights(model), scaler.get_scale()
+
+    ranks("aba").run(lambda: assert_same_bits([run(resume=False), run(resume=True)]))

@@ -1,5 +1,6 @@
 """DiLoCo's replicas do what one process finds that they should."""
 
+import copy
 import random
 import time
 
@@ -10,7 +11,7 @@ from torch import nn
 import roundel
 from tests.support import diloco
 from tests.support.diloco import OPTIONS, Simulation, assert_close, network, sgd, train, weights
-from tests.support.training import assert_same_bits
+from tests.support.training import assert_same_bits, logged
 
 REPLICAS = {1: [[0]], 2: [[0], [1]], "aba": [[0, 2], [1]], "aabbc": [[0, 1], [2, 3], [4]]}
 
@@ -206,3 +207,27 @@ def test_two_optimizers_closures_and_accumulation_equal_one_plain_loop(ranks):
         assert_close([weights(model)], [weights(plain)])
 
     ranks("aba").run(work)
+
+
+def test_it_takes_over_from_exact_training_and_ends_without_a_complaint(ranks):
+    def work():
+        results = []
+        for rewrap in (True, False):
+            model = network()
+            optimizer = roundel.DistributedOptimizer(
+                torch.optim.SGD(model.parameters(), 0.01), model
+            )
+            train(model, optimizer, range(3))
+            if not rewrap:
+                model = copy.deepcopy(model)
+                optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            results.append(train(model, roundel.DiLoCo(optimizer, model, **OPTIONS), range(3, 12)))
+        assert_same_bits(results)
+        with logged() as messages:
+            roundel.join()
+            roundel.shutdown()
+        assert not messages
+        return results[0]
+
+    first, other_host, neighbour = ranks("aba").run(work)
+    assert torch.equal(first, neighbour) and not torch.equal(first, other_host)

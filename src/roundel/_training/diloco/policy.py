@@ -24,7 +24,7 @@ from roundel._training.diloco.options import OuterOptions
 from roundel._training.gradients.tracker import Tracker
 from roundel._training.locality import locality_of
 from roundel._training.parameters import Named
-from roundel._training.updates import PER_RANK, UpdatePolicy
+from roundel._training.updates import PER_RANK, UpdatePolicy, indexed
 
 KEY = "diloco"
 """The key of the policy's state in `state_dict()`, and of its residuals among each rank's own."""
@@ -144,7 +144,7 @@ class OuterSteps(UpdatePolicy):
             "layout": self._layout(),
             "parameters": {
                 index: vars(self._shared[p]) | {"place": places[p]}
-                for index, p in enumerate(_listed(optimizer))
+                for p, index in indexed(optimizer, saved)
                 if p in self._shared
             },
             "in_flight": {k: f.change for k, f in fragments.items() if f.change is not None},
@@ -164,7 +164,7 @@ class OuterSteps(UpdatePolicy):
             )
         yield saved
         self.realign()
-        listed = _listed(optimizer)
+        listed = {index: parameter for parameter, index in indexed(optimizer, saved)}
         entries = sorted(own["parameters"].items(), key=lambda pair: pair[1]["place"])
         self._arrange({listed[i]: Shared.loaded(listed[i], entry) for i, entry in entries})
         self._steps = own["steps"]
@@ -176,10 +176,6 @@ class OuterSteps(UpdatePolicy):
                 fragment.change = None if change is None else change.cpu()
                 if str(step) in residuals:
                     fragment.residual.load_state_dict(residuals[str(step)])
-
-
-def _listed(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _trained(tracker: Tracker, wanted: Callable[[Tensor], bool]) -> Named:
