@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -152,9 +153,12 @@ def test_ranks_that_exit_on_a_warning_signal_are_not_said_to_have_failed(launch)
     assert "The job was ended by SIGUSR1" in job.stderr and "failed" not in job.stderr
 
 
-@pytest.mark.parametrize("words", [["--help"], ["run", "-np", "2", "true"]], ids=["help", "run"])
-def test_the_launcher_does_not_import_pytorch(words):
-    command = [sys.executable, "-X", "importtime", "-m", "roundel", *words]
+@pytest.mark.parametrize(
+    "line", ["roundel --help", "roundel run -np 2 true", "horovodrun -np 2 true"]
+)
+def test_the_launcher_does_not_import_pytorch(line):
+    name, *words = line.split()
+    command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name(name), *words]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "roundel._launch.workers" in imports
     assert " torch" not in imports and "numpy" not in imports

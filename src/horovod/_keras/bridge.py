@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from roundel._adapter import eager, start_allreduce, start_broadcast
+from roundel._adapter.runtime import eager, start_allreduce, start_broadcast
 
 Work = Callable[[list[Any]], Sequence[Any]]
 

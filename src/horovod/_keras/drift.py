@@ -12,7 +12,13 @@ import numpy as np
 import torch
 
 from horovod._keras.bridge import Bridge
-from roundel._adapter import Options, ReplicaCheck, find_difference, sample_stride, until_join
+from roundel._adapter.runtime import (
+    Options,
+    ReplicaCheck,
+    find_difference,
+    sample_stride,
+    until_join,
+)
 
 _BROADCASTS = "broadcast_variables(), or fit() with BroadcastGlobalVariablesCallback(0),"
 

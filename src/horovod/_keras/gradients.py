@@ -12,7 +12,7 @@ from horovod._keras.bridge import Bridge
 from horovod._keras.drift import checked_allreduce
 from horovod.common._conventions import compressed
 from roundel import Average, Compression, Max, ProcessSet, global_process_set
-from roundel._adapter import Op, Options, check_stateless, job_token, start_allreduce
+from roundel._adapter.runtime import Op, Options, check_stateless, job_token, start_allreduce
 
 # The reductions have no name. So a rank that has left the training loop early meets the others'
 # gradients with its next unnamed call, and all get an error at once.

@@ -16,7 +16,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from horovod._keras.bridge import Bridge, Work
 from horovod._keras.failures import recording_errors
-from roundel._adapter import start_allreduce
+from roundel._adapter.runtime import start_allreduce
 
 _TOKEN = jax.ShapeDtypeStruct((), jnp.int32)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from horovod.common.basics import Average, Compression, Sum
-from roundel._adapter import Op, compress, op_name
+from roundel._adapter.runtime import Op, compress, op_name
 
 
 def resolve_op(average: bool | None, op: Op | None) -> Op:

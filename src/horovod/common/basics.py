@@ -15,7 +15,6 @@ from roundel import (
     Compression,
     ProcessSet,
     ReduceOp,
-    _adapter,
     add_process_set,
     cross_rank,
     cross_size,
@@ -30,7 +29,8 @@ from roundel import (
     start_timeline,
     stop_timeline,
 )
-from roundel._adapter import is_homogeneous as is_homogeneous
+from roundel._adapter import runtime
+from roundel._adapter.runtime import is_homogeneous as is_homogeneous
 
 __all__ = [
     "Adasum",
@@ -86,7 +86,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     if comm is None or (isinstance(comm, list | tuple) and not comm):
         roundel.init(process_sets or ())
     else:
-        _adapter.init_among(comm, process_sets or ())
+        runtime.init_among(comm, process_sets or ())
 
 
 def mpi_built() -> bool:
@@ -96,7 +96,7 @@ def mpi_built() -> bool:
 
 def mpi_enabled() -> bool:
     """Whether MPI started the ranks, so that a script can use mpi4py beside Horovod's calls."""
-    return is_initialized() and mpi_built() and _adapter.started_by_mpirun()
+    return is_initialized() and mpi_built() and runtime.started_by_mpirun()
 
 
 def mpi_threads_supported() -> bool:

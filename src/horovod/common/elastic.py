@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from roundel import broadcast_object, elastic, rank
-from roundel._adapter import elastic_loop
+from roundel._adapter.runtime import elastic_loop
 
 __all__ = ["ObjectState", "State", "run_fn"]
 

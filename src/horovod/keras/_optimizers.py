@@ -4,7 +4,7 @@ from typing import Any
 
 from horovod._keras.optimizer import distribute
 from horovod.common.basics import Average, Compression, ProcessSet, global_process_set
-from roundel._adapter import Op
+from roundel._adapter.runtime import Op
 
 
 def DistributedOptimizer(

@@ -8,7 +8,7 @@ import roundel
 from horovod._keras.versions import default as version
 from horovod.common._conventions import compressed, resolve_op
 from horovod.common.basics import Average, Compression
-from roundel._adapter import Op
+from roundel._adapter.runtime import Op
 
 
 def _native() -> Any:

@@ -8,8 +8,8 @@ import mxnet as mx
 import roundel
 from horovod.mxnet import _arrays
 from roundel import ProcessSet, global_process_set
-from roundel._adapter import Op, check_allreduce, op_name
 from roundel._adapter.kvstore import serial_number
+from roundel._adapter.runtime import Op, check_allreduce, op_name
 
 _OP_TYPE = "horovod_allreduce"
 # An operator's attributes are text, so a graph names its process set by the ranks.

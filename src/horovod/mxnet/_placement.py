@@ -10,7 +10,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from roundel._adapter import Copy, ModulePlacement
+from roundel._adapter.runtime import Copy, ModulePlacement
 from roundel.nn import PlacementReport
 
 _COPY = "_CrossDeviceCopy"

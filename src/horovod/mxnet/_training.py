@@ -15,8 +15,9 @@ import roundel
 from horovod.mxnet import _arrays
 from horovod.mxnet._arrays import NDArray
 from horovod.mxnet.compression import Compression
-from roundel import ProcessSet, _adapter, global_process_set
-from roundel._adapter import Compressor, Options
+from roundel import ProcessSet, global_process_set
+from roundel._adapter import runtime
+from roundel._adapter.runtime import Compressor, Options
 
 T = TypeVar("T")
 
@@ -25,10 +26,10 @@ class _Averager:
     """Averages gradients over the ranks, and now and then compares the weights that they update."""
 
     def __init__(self, options: Options, num_groups: int) -> None:
-        _adapter.whole_number("num_groups", num_groups, 0)  # The engine fuses without being told.
+        runtime.whole_number("num_groups", num_groups, 0)  # The engine fuses without being told.
         self.options = options
         self._updates: Counter[str] = Counter()
-        self._check = _adapter.ReplicaCheck(options.check_every, strict=False)
+        self._check = runtime.ReplicaCheck(options.check_every, strict=False)
 
     def compare(self, named: Sequence[tuple[str, NDArray]]) -> None:
         """Count an update of each weight, and run the replica checks that are due before it."""
@@ -49,7 +50,7 @@ class _Averager:
         The function returns the average, which is unrounded if `result` is a wider dtype.
         """
         options = self.options
-        (sent,), cast, restore = _adapter.compress([gradient], options.compression)
+        (sent,), cast, restore = runtime.compress([gradient], options.compression)
         how: dict[str, Any] = {
             "name": f"gradient of {name}",
             "prescale": 1 / options.predivide,
@@ -58,10 +59,10 @@ class _Averager:
         }
         if sent.stype == "row_sparse":
             rows = _arrays.gradient_of("update", sent)
-            handle = _adapter.start_sparse_allreduce([rows.to(result or rows.dtype)], **how)
+            handle = runtime.start_sparse_allreduce([rows.to(result or rows.dtype)], **how)
         else:
             view = _arrays.tensor_of("update", sent, writing=True)
-            handle = _adapter.start_allreduce(
+            handle = runtime.start_allreduce(
                 [view], compression=cast, in_place=not result, result=result, **how
             )
 
@@ -228,7 +229,7 @@ class DistributedTrainer(mx.gluon.Trainer):
                 stacklevel=2,
             )
             optimizer = optimizer._optimizer
-        _adapter.check_stateless(compression)
+        runtime.check_stateless(compression)
         options = Options(
             compression=compression, predivide=gradient_predivide_factor, process_set=process_set
         )
@@ -288,7 +289,7 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
         raise ValueError(
             f"broadcast_parameters takes a dict or a ParameterDict, not {type(params).__name__}."
         )
-    _adapter.check_root("broadcast_parameters", root_rank)
+    runtime.check_root("broadcast_parameters", root_rank)
     ready = []
     for key, value in params.items():
         name = f"{prefix or ''}{key}"

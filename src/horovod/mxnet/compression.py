@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import roundel
-from roundel._adapter import Cast
+from roundel._adapter.runtime import Cast
 
 __all__ = ["Compression"]
 

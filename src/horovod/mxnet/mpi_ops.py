@@ -18,7 +18,7 @@ from horovod.common._conventions import resolve_op
 from horovod.mxnet import _arrays, _operator
 from horovod.mxnet._arrays import NDArray
 from roundel import Average, ProcessSet, RoundelError, global_process_set
-from roundel._adapter import Op, start_allreduce, uncaught_error
+from roundel._adapter.runtime import Op, start_allreduce, uncaught_error
 
 __all__ = [
     "allgather",

@@ -14,7 +14,7 @@ from horovod.ray.ray_logger import _Mailbox
 from horovod.ray.utils import detect_nics, nics_to_env_var
 from horovod.ray.worker import Rank
 from roundel import PeerLostError
-from roundel._adapter import describe_error
+from roundel._adapter.runtime import describe_error
 
 __all__ = ["Coordinator", "ElasticRayExecutor", "RayExecutor"]
 

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from horovod.ray import ray_logger
-from roundel._adapter import describe_error, leave
+from roundel._adapter.runtime import describe_error, leave
 
 __all__ = ["BaseHorovodWorker"]
 

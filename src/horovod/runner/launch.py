@@ -3,8 +3,6 @@
 import importlib.util
 from collections.abc import Sequence
 
-import torch.distributed as dist
-
 from horovod.runner import _flags
 from horovod.runner._installation import HOROVOD_VERSION
 from roundel import __version__
@@ -15,6 +13,8 @@ __all__ = ["run_commandline"]
 
 def _describe_build() -> str:
     """In the layout of `horovodrun --check-build`, which scripts search for "[X] PyTorch"."""
+    import torch.distributed as dist
+
     has_mpi, find = launcher.why_no_mpi() is None, importlib.util.find_spec
     sections: dict[str, dict[str, object]] = {
         "Frameworks": {"TensorFlow": find("tensorflow"), "PyTorch": True, "MXNet": find("mxnet")},

@@ -9,7 +9,7 @@ import torch
 from horovod._keras.bridge import Bridge, Work
 from horovod.tensorflow import _collectives
 from horovod.tensorflow._graph import call, call_on_host, for_session, no_autograph, unique_name
-from roundel._adapter import op_name
+from roundel._adapter.runtime import op_name
 
 
 class TensorFlowBridge(Bridge):

@@ -1,6 +1,6 @@
 """Differentiable collectives on lists of dense tensors, with Horovod's gradients.
 
-Options are those of the `start_` functions in `roundel._adapter`.
+Options are those of the `start_` functions in `roundel._adapter.runtime`.
 """
 
 import functools
@@ -19,7 +19,8 @@ from horovod.tensorflow._graph import (
     no_autograph,
     unique_name,
 )
-from roundel import Average, Handle, _adapter, global_process_set
+from roundel import Average, Handle, global_process_set
+from roundel._adapter import runtime
 
 
 class Backward(NamedTuple):
@@ -93,9 +94,9 @@ def _collective(
             results, given = split(handle.wait())
             if not gives_key:
                 return results, given
-            key = _adapter.operation_key(handle)
+            key = runtime.operation_key(handle)
             if counts_uses and text is not None:
-                uses = _adapter.until_join(process_set).setdefault("uses of names", {})
+                uses = runtime.until_join(process_set).setdefault("uses of names", {})
                 uses[key] = uses.get(key, 0) + 1
                 key += uses[key]
             return results, [*given, key % 2**63]
@@ -132,7 +133,7 @@ def _collective(
 
 _REDUCTION = ("op", "prescale", "postscale", "compression")
 _PLAIN = {*_REDUCTION, "name", "process_set", "blocking", "in_place"}
-_repeated_allreduce = _adapter.Verb(_adapter.start_allreduce, _REDUCTION, in_place=True)
+_repeated_allreduce = runtime.Verb(runtime.start_allreduce, _REDUCTION, in_place=True)
 
 
 def _start_allreduce(values: list[Any], **how: Any) -> Handle[Any]:
@@ -141,7 +142,7 @@ def _start_allreduce(values: list[Any], **how: Any) -> Handle[Any]:
     The handle then gives one tensor, and not a list.
     """
     if how["blocking"] or len(values) > 1 or how.keys() != _PLAIN:
-        return _adapter.start_allreduce(values, **how)
+        return runtime.start_allreduce(values, **how)
     reduction = tuple([how[option] for option in _REDUCTION])
     return _repeated_allreduce.start(values[0], how["process_set"], how["name"], reduction)
 
@@ -172,7 +173,7 @@ def allgather(tensors: Sequence[Any], name: Name = None, **options: Any) -> list
 
     spans = [_COUNTS] * len(tensors)
     return _collective(
-        "allgather", _adapter.start_allgather, split, rule, tensors, name, options, spans
+        "allgather", runtime.start_allgather, split, rule, tensors, name, options, spans
     )[: len(tensors)]
 
 
@@ -186,7 +187,7 @@ def broadcast(tensors: Sequence[Any], root: Any, name: Name = None, **options: A
         means = allreduce(gradients, name, op=Average, process_set=process_set)
         return [tf.where(is_root[0], mean, tf.zeros_like(mean)) for mean in means]
 
-    starter = functools.partial(_adapter.start_broadcast, root=root)
+    starter = functools.partial(runtime.start_broadcast, root=root)
     answers = [tf.TensorSpec([], tf.bool)]
     return _collective("broadcast", starter, split, rule, tensors, name, options, answers)[:-1]
 
@@ -195,7 +196,7 @@ def alltoall(tensor: Any, splits: Any, name: Name = None, **options: Any) -> lis
     """The result, and the number of rows from each rank."""
 
     def starter(values: list[Any], *counts: Any, **how: Any) -> Handle[Any]:
-        return _adapter.start_alltoall(values[0], *counts, **how)
+        return runtime.start_alltoall(values[0], *counts, **how)
 
     def split(outcome: Any) -> tuple[Sequence[Any], Sequence[Any]]:
         return outcome[:1], outcome[1:]
@@ -208,7 +209,7 @@ def alltoall(tensor: Any, splits: Any, name: Name = None, **options: Any) -> lis
 
 
 def reducescatter(tensors: Sequence[Any], name: Name = None, **options: Any) -> list[Any]:
-    process_set, word = options["process_set"], _adapter.op_name(options["op"])
+    process_set, word = options["process_set"], runtime.op_name(options["op"])
 
     def split(results: Any) -> tuple[Sequence[Any], Sequence[Any]]:
         return results, [reducescatter_gradient_factor(options)]
@@ -221,7 +222,7 @@ def reducescatter(tensors: Sequence[Any], name: Name = None, **options: Any) -> 
 
     answers = [tf.TensorSpec([], tf.float64)]
     return _collective(
-        "reducescatter", _adapter.start_reducescatter, split, rule, tensors, name, options, answers
+        "reducescatter", runtime.start_reducescatter, split, rule, tensors, name, options, answers
     )[:-1]
 
 

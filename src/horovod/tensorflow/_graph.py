@@ -31,7 +31,7 @@ from horovod.common.basics import cuda_built
 from horovod.tensorflow._eager import from_torch, to_torch
 from horovod.tensorflow._kernel import Execution, Node, notes_of, wait_for_gpu
 from roundel import Handle, MismatchError, RoundelError
-from roundel._adapter import when_done
+from roundel._adapter.runtime import when_done
 
 F = TypeVar("F", bound=Callable[..., Any])
 Finish = Callable[[], tuple[Sequence[Tensor], Sequence[Any]]]

@@ -11,7 +11,7 @@ from horovod.tensorflow._bridge import TensorFlowBridge
 from horovod.tensorflow._graph import no_autograph
 from horovod.tensorflow._v1_optimizer import V1Optimizer
 from horovod.tensorflow.compression import Compression
-from roundel._adapter import Op
+from roundel._adapter.runtime import Op
 
 
 class DistributedGradientTape(tf.GradientTape):

@@ -7,7 +7,7 @@ import torch
 
 import roundel
 from horovod.common._conventions import Compressor, NoneCompressor
-from roundel._adapter import Cast
+from roundel._adapter.runtime import Cast
 
 __all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 

@@ -12,7 +12,7 @@ from horovod.common.elastic import VariableState
 from horovod.keras.elastic import KerasState, run
 from horovod.tensorflow._graph import for_session
 from horovod.tensorflow.functions import broadcast_variables
-from roundel._adapter import start_broadcast
+from roundel._adapter.runtime import start_broadcast
 
 __all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
 
@@ -91,5 +91,5 @@ def _load(session: Any, variables: list[Any], values: list[Any]) -> None:
     for variable, value in zip(variables, values, strict=True):
         uses[source := variable.initializer.inputs[1].name] += 1
         runs[uses[source]][variable.initializer] = value.copy()  # The session may keep its memory.
-    for run in runs.values():
-        session.run(list(run), {assign.inputs[1]: value for assign, value in run.items()})
+    for assigns in runs.values():
+        session.run(list(assigns), {assign.inputs[1]: value for assign, value in assigns.items()})

@@ -20,7 +20,7 @@ from horovod.tensorflow._bridge import TensorFlowBridge
 from horovod.tensorflow._graph import for_session, no_autograph
 from horovod.tensorflow.compression import Compression
 from roundel import ProcessSet, global_process_set, is_initialized, local_rank, local_size, rank
-from roundel._adapter import Op, job_token, process_sets
+from roundel._adapter.runtime import Op, job_token, process_sets
 
 __all__ = [
     "allgather",

@@ -14,7 +14,8 @@ from torch import Tensor
 import roundel
 from horovod.common._conventions import reducescatter_gradient_factor
 from horovod.common.exceptions import HorovodInternalError
-from roundel import Handle, ProcessSet, _adapter
+from roundel import Handle, ProcessSet
+from roundel._adapter import runtime
 
 
 class _DivideGradient(torch.autograd.Function):
@@ -28,7 +29,7 @@ class _DivideGradient(torch.autograd.Function):
         return gradient / ctx.divisor, None
 
 
-@_adapter.eager
+@runtime.eager
 def with_mean_gradient(result: Any, process_set: ProcessSet) -> Any:
     """Make a collective pass back the mean of the ranks' gradients of `result`, not their sum."""
     if not getattr(result, "requires_grad", False):
@@ -38,21 +39,21 @@ def with_mean_gradient(result: Any, process_set: ProcessSet) -> Any:
 
 def allreduce(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
     def rule(incoming: list[Tensor], name: str) -> list[Tensor]:
-        return allreduce(incoming, **_adapter.backward_options(options, name)).wait()
+        return allreduce(incoming, **runtime.backward_options(options, name)).wait()
 
-    return _adapter.with_gradient(_adapter.start_allreduce(values, **options), values, rule)
+    return runtime.with_gradient(runtime.start_allreduce(values, **options), values, rule)
 
 
 def plain_reducescatter(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
     """Outside autograd."""
-    if _adapter.op_name(options["op"]) == "adasum":
+    if runtime.op_name(options["op"]) == "adasum":
         raise HorovodInternalError("reducescatter cannot use Adasum. Use allreduce, or another op.")
-    return _adapter.start_reducescatter(values, **options)
+    return runtime.start_reducescatter(values, **options)
 
 
 def reducescatter(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
     process_set = options["process_set"]
-    if _adapter.op_name(options["op"]) in ("min", "max", "product"):
+    if runtime.op_name(options["op"]) in ("min", "max", "product"):
         # Horovod has none of these, so they get their true derivatives.
         factors = {f"{key}_factor": options.pop(key) for key in ("prescale", "postscale")}
         del options["blocking"]
@@ -63,4 +64,4 @@ def reducescatter(values: Sequence[Any], **options: Any) -> Handle[list[Any]]:
         factor = reducescatter_gradient_factor(options)
         return [with_mean_gradient(whole, process_set) * factor for whole in wholes]
 
-    return _adapter.with_gradient(plain_reducescatter(values, **options), values, rule)
+    return runtime.with_gradient(plain_reducescatter(values, **options), values, rule)

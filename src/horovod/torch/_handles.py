@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from roundel import Handle
-from roundel._adapter import eager, job_token
+from roundel._adapter.runtime import eager, job_token
 
 _numbers = itertools.count(1)
 _open: dict[int, tuple[Handle[Any], Callable[[Any], Any]]] = {}

@@ -13,7 +13,7 @@ import roundel
 from horovod.torch._gradients import with_mean_gradient
 from horovod.torch._handles import register
 from roundel import ProcessSet, global_process_set
-from roundel._adapter import eager, start_alltoall
+from roundel._adapter.runtime import eager, start_alltoall
 
 __all__ = [
     "allgather",

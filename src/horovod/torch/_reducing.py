@@ -11,8 +11,9 @@ from horovod.common._conventions import resolve_op
 from horovod.common.basics import Average
 from horovod.torch import _gradients
 from horovod.torch._handles import register
-from roundel import Compression, ProcessSet, _adapter, global_process_set
-from roundel._adapter import Compressor, Op, Verb, start_allreduce
+from roundel import Compression, ProcessSet, global_process_set
+from roundel._adapter import runtime
+from roundel._adapter.runtime import Compressor, Op, Verb, start_allreduce
 
 __all__ = [
     "allreduce",
@@ -34,7 +35,7 @@ _OPTIONS = ("op", "prescale", "postscale")
 _allreduce = Verb(_gradients.allreduce, (*_OPTIONS, "compression"))
 _plain_allreduce = Verb(start_allreduce, _OPTIONS)
 _allreduce_ = Verb(start_allreduce, _OPTIONS, in_place=True)
-_sparse_allreduce = Verb(_adapter.start_sparse_allreduce, ["op"])
+_sparse_allreduce = Verb(runtime.start_sparse_allreduce, ["op"])
 _reducescatter = Verb(_gradients.reducescatter, (*_OPTIONS, "compression"))
 _plain_reducescatter = Verb(_gradients.plain_reducescatter, _OPTIONS)
 
@@ -157,7 +158,7 @@ def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: Op, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Start the Sum or Average of a sparse tensor. Call what is returned to get the result."""
-    return _adapter.eager(_sparse_allreduce.start(tensor, process_set, name or None, (op,)).wait)
+    return runtime.eager(_sparse_allreduce.start(tensor, process_set, name or None, (op,)).wait)
 
 
 def reducescatter(

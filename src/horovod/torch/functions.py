@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 import roundel
 from roundel import ProcessSet, global_process_set
-from roundel._adapter import copy_state
+from roundel._adapter.runtime import copy_state
 
 __all__ = [
     "allgather_object",

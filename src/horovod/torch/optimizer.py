@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from roundel import Adasum, Average, Compression, ProcessSet, ReduceOp, global_process_set
-from roundel._adapter import (
+from roundel._adapter.runtime import (
     Compressor,
     Distributed,
     Op,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from roundel._adapter import state_handlers
+from roundel._adapter.runtime import state_handlers
 from roundel.elastic import TorchState
 
 __all__ = [

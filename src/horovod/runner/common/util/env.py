@@ -2,7 +2,7 @@
 
 import os
 
-from roundel._adapter import launched_as
+from roundel._adapter.runtime import launched_as
 
 __all__ = ["get_env_rank_and_size"]
 
