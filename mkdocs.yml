@@ -38,9 +38,13 @@ nav:
       - alternatives.md
       - glossary.md
   - Guides:
+      - fine-tuning.md
       - training.md
       - data.md
       - checkpoints.md
+      - memory.md
+      - compression.md
+      - diloco.md
       - clusters.md
       - elastic.md
       - notebooks.md
@@ -51,6 +55,7 @@ nav:
       - torch-distributed.md
       - horovod.md
       - keras.md
+      - tensorflow.md
       - kvstore.md
       - ray.md
   - In depth:
