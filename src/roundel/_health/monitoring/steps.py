@@ -47,9 +47,9 @@ class _HostClock:
         # It is built from C functions alone, since backward passes call it.
         self.read: Callable[[], Any] = zip(*(iter(s, None) for s in sources), strict=False).__next__
 
-    def __del__(self) -> None:
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self._file >= 0:
-            os.close(self._file)
+            close(self._file)  # At exit, this module's globals may be gone.
 
     def times(self, readings: Sequence[Any]) -> list[_Times] | None:
         split = ((now, waited, line.split()) for line, now, waited in readings)
