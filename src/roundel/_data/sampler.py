@@ -21,6 +21,11 @@ class ShardSampler(Sampler[int]):
     With `shuffle`, `set_epoch` deals the samples out afresh. Without that call, each rank keeps
     its share and goes through it in a new order on every pass. So ranks cannot fall out of step,
     even if one of them makes a pass more than the others.
+
+    Args:
+        dataset: Anything that has a length.
+        shuffle: Whether to deal the samples out in a random order, which follows from `seed`.
+        process_set: The ranks that share the data set.
     """
 
     def __init__(

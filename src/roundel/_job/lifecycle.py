@@ -30,8 +30,11 @@ _pid = os.getpid()
 def init(process_sets: Iterable[ProcessSet] = ()) -> None:
     """Join the job that launched this process; without a launcher, start a job of one.
 
-    Every rank must call this, with the same `process_sets`. It does nothing if the job is
-    running, and starts a new one after `shutdown`.
+    Every rank must call this. It does nothing if the job is running, and starts a new one after
+    `shutdown`.
+
+    Args:
+        process_sets: Sets to pass to `add_process_set`, which must be the same on every rank.
 
     Raises:
         StartupError: If a rank does not arrive in time, or cannot be reached.
@@ -171,9 +174,17 @@ def _same_everywhere(call: str, ranks: object) -> None:
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     """Bring a process set into use, and return it. Every rank must call this, members or not.
 
+    Args:
+        process_set: A `ProcessSet`, or the ranks to make one of.
+
     Raises:
         ValueError: If a rank is repeated or out of range, or a set of those ranks is in use.
         MismatchError: If the ranks name different sets.
+
+    Example:
+        >>> even = roundel.add_process_set(range(0, roundel.size(), 2))
+        >>> if even.included():
+        ...     mean = roundel.allreduce(torch.ones(3), process_set=even)
     """
     job = current_job("add_process_set()")
     if not isinstance(process_set, ProcessSet):
@@ -215,9 +226,13 @@ def process_set_of(ranks: Iterable[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Take a process set out of use. Every rank must call this, members or not.
+    """Take `process_set` out of use. Every rank must call this, members or not.
 
-    Returns False for the global set, and for one that is not in use.
+    Returns:
+        Whether it was removed. The global set is not, and nor is one that is not in use.
+
+    Raises:
+        MismatchError: If the ranks name different sets.
     """
     job = current_job("remove_process_set()")
     if not process_set.process_set_id:

@@ -144,8 +144,12 @@ def broadcast_parameters(
 ) -> None:
     """Give every rank the root's values, in place. All ranks of `process_set` must call this.
 
-    It takes a module (its parameters and buffers, frozen ones too), a `state_dict()`, or an
-    iterable of tensors or of (name, tensor) pairs. Shards and rank-local tensors are left alone.
+    Shards and rank-local tensors are left alone.
+
+    Args:
+        parameters: A module, which stands for its parameters and buffers, frozen ones too; a
+            `state_dict()`; or an iterable of tensors or of (name, tensor) pairs.
+        root_rank: The rank whose values are copied.
 
     Raises:
         MismatchError: On every rank, if their names, shapes or dtypes differ.

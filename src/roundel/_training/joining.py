@@ -24,6 +24,7 @@ def join(process_set: ProcessSet = global_process_set, *, state: Iterable[Any] =
     sharded optimizer's state goes on updating that part while it waits.
 
     Args:
+        process_set: The ranks that train together. Each of them must call this.
         state: Further objects to copy from the last rank, such as schedulers and a `GradScaler`.
             Each has `state_dict` and `load_state_dict`. All ranks list them in the same order.
 

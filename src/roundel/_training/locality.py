@@ -58,6 +58,13 @@ def keep_local(*items: Tensor | nn.Module) -> None:
 
     They are then not averaged, broadcast or compared, and nor is their optimizer state. Every
     rank must declare the same ones, before wrapping the optimizer.
+
+    Raises:
+        TypeError: If one of `items` is neither a tensor nor a module.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 2))
+        >>> roundel.keep_local(model[1])  # Each rank trains a head of its own.
     """
     for item in items:
         if not isinstance(item, Tensor | nn.Module):

@@ -310,6 +310,10 @@ def broadcast_optimizer_state(
     is left alone, as are `local_options`. With `shard=`, each rank gets its part of a whole state
     that the root has loaded since the last step, and otherwise keeps the part that it has.
 
+    Args:
+        optimizer: Any PyTorch optimizer, wrapped or not. It is changed in place.
+        root_rank: The rank whose state is copied.
+
     Raises:
         MismatchError: On every rank, if their parameter groups differ in size or shapes.
     """

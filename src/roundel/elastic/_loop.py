@@ -23,6 +23,21 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
     The state is synced and `func` is called. When a rank is lost, the survivors go back to the last
     commit, regroup, and call `func` again. When workers come or go, the same happens with no step
     lost. A mismatch or a deadlock is a mistake in the program, and is raised.
+
+    Every rank must call the decorated function.
+
+    Example:
+        ```python
+        @roundel.elastic.run
+        def train(state):
+            while state.step < 1000:
+                take_step(state.model, state.optimizer)
+                state.step += 1
+                state.commit()
+
+
+        train(roundel.elastic.TorchState(model, optimizer, step=0))
+        ```
     """
     return looped(func, rejoin)
 

@@ -10,10 +10,15 @@ from roundel._job import lifecycle
 
 
 class ElasticSampler(Sampler[int]):
-    """Put it in the state, and call `record_batch` after each step.
+    """Deals out the rest of an epoch among however many ranks an elastic job has now.
 
+    Every rank makes one alike, puts it in the state, and calls `record_batch` after each step.
     Committed steps then cover each sample of an epoch once. The rest of an epoch is padded from
-    its own front, so that all ranks get equally many.
+    its own front, so that all ranks get equally many. The sampler never communicates.
+
+    Args:
+        dataset: Anything that has a length.
+        shuffle: Whether to shuffle each epoch, in an order that follows from `seed`.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:

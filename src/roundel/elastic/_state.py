@@ -21,7 +21,10 @@ def highest(value: int, name: str) -> int:
 
 
 class State(abc.ABC):
-    """A subclass says how to `save`, `restore` and `sync`."""
+    """What an elastic job rolls back to after a loss, and hands to new workers.
+
+    A subclass says how to `save`, `restore` and `sync`. Most programs use `TorchState`.
+    """
 
     def __init__(self) -> None:
         self._reset_callbacks: list[Callable[[], object]] = []
@@ -77,7 +80,14 @@ class State(abc.ABC):
 
 
 class ObjectState(State):
-    """Each keyword becomes an attribute. They are saved by value, and must be picklable."""
+    """A `State` of plain values. Every rank makes one, with the same keywords.
+
+    Args:
+        **attributes: Each becomes an attribute. They are saved by value, and must be picklable.
+
+    Raises:
+        ValueError: If a keyword is the name of one of the state's methods.
+    """
 
     def __init__(self, **attributes: Any) -> None:
         State.__init__(self)

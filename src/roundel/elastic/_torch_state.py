@@ -204,9 +204,19 @@ def _named_parameters(handlers: dict[str, StateHandler]) -> Named:
 
 
 class TorchState(ObjectState):
-    """Each argument becomes an attribute.
+    """A `State` of a model, its optimizer and other values. Every rank makes one alike.
 
-    Values with a `state_dict` are restored and synced in place. The rest are saved by value.
+    Each argument becomes an attribute. Values with a `state_dict` are restored and synced in
+    place. The rest are saved by value.
+
+    Args:
+        model: The model, which may not have sharded layers.
+        optimizer: Its optimizer, which may be sharded.
+        **attributes: Anything else that training needs to go on, such as a loader, a scheduler or
+            the epoch's number.
+
+    Raises:
+        ValueError: If a keyword is the name of one of the state's methods.
     """
 
     def __init__(

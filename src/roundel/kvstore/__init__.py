@@ -25,6 +25,14 @@ def create(
             rounding. The default is `MXNET_KVSTORE_USETREE`, or false.
         master_weights: Keep, sum and update float16 and bfloat16 values in float32.
         check_every: Pushes of a key between comparisons of the ranks' stored values; 0 for none.
+
+    Raises:
+        ValueError: If `name` is none of those types.
+
+    Example:
+        >>> store = roundel.kvstore.create("dist_sync")
+        >>> store.init("weight", torch.zeros(3))
+        >>> store.pushpull("weight", torch.ones(3), out=(total := torch.empty(3)))
     """
     return KVStore(
         name,

@@ -230,7 +230,16 @@ def test_inputs_are_left_alone_whatever_their_dtype_and_shape(pair, mode):
     def work():
         tf, hvd = modules()
         random, factor = np.random.default_rng(7), 1 + hvd.rank()
-        kinds = ["int8", "int16", "uint32", "int64", "float16", "float64", "complex64", "complex128"]
+        kinds = [
+            "int8",
+            "int16",
+            "uint32",
+            "int64",
+            "float16",
+            "float64",
+            "complex64",
+            "complex128",
+        ]
         shapes = [random.integers(4, size=random.integers(4)) for _ in kinds]
         bases = [random.integers(9, size=s).astype(k) for s, k in zip(shapes, kinds, strict=True)]
         bases.append(random.integers(9, size=300_001).astype("float32"))

@@ -58,7 +58,7 @@ def test_tensors_larger_than_the_cache_get_the_same_bits(ranks):
         compare(loop, make, model=model, modes=["gradients"], master_weights=name == "AdamW")
 
     job = ranks(2)
-    for name in "ASGD Adadelta Adagrad Adam Adamax NAdam RAdam Rprop".split():
+    for name in ["ASGD", "Adadelta", "Adagrad", "Adam", "Adamax", "NAdam", "RAdam", "Rprop"]:
         job.run(work, name, torch.float32, {})
     for name, options in {"AdamW": {}, "SGD": {"momentum": 0.9}, "RMSprop": {}}.items():
         job.run(work, name, torch.bfloat16, options)

@@ -48,7 +48,8 @@ def tiled(optimizer: Optimizer) -> Iterator[None]:
                 continue
             group["params"] = []
             for p in parameters:
-                tiles = _tiles(p, state[p], length) if _can_be_tiled(p, state.get(p), length) else {}
+                large = _can_be_tiled(p, state.get(p), length)
+                tiles = _tiles(p, state[p], length) if large else {}
                 group["params"] += tiles or [p]
                 added |= tiles
         state.update(added)

@@ -26,6 +26,7 @@ class ShardedClassifier(ShardedLayer):
     Every rank must build it and call it, each with its own batch.
 
     Args:
+        in_features, num_classes, bias, device, dtype: Those of the whole `nn.Linear`.
         label_smoothing, ignore_index: As in `torch.nn.functional.cross_entropy`.
         softcap: Replace each logit by `softcap * tanh(logit / softcap)`, as Gemma 2 does.
         z_loss: Add this multiple of the square of `logsumexp(logits)` to each row's loss.

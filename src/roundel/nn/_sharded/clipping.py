@@ -77,7 +77,12 @@ def clip_grad_norm_(
 ) -> Tensor:
     """PyTorch's function of this name, with the norm of the whole model, which it returns.
 
-    If `parameters` include shards, all ranks that share them must call this.
+    It takes the arguments of `torch.nn.utils.clip_grad_norm_`. If `parameters` include shards, or
+    their gradients are sharded, all ranks that share them must call this.
+
+    Raises:
+        ValueError: If there are shards, and `norm_type` is not positive.
+        RuntimeError: With `error_if_nonfinite`, if the norm is infinite or NaN.
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not (shards := _shards_of(parameters)):

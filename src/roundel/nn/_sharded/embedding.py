@@ -25,6 +25,9 @@ class ShardedEmbedding(ShardedLayer):
         num_embeddings, embedding_dim, padding_idx, device, dtype: As for `nn.Embedding`.
         process_set: The ranks that share one copy of the layer, as for `ShardedClassifier`.
 
+    Raises:
+        ValueError: If `padding_idx` is out of range; in a call, on all those ranks, if an id is.
+
     Example:
         >>> embedding = roundel.nn.ShardedEmbedding(50_000, 768)
         >>> head = roundel.nn.ShardedClassifier(768, 50_000)

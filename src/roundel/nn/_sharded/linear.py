@@ -68,6 +68,9 @@ class ColumnParallelLinear(_ParallelLinear):
     It returns that slice, ready for a `RowParallelLinear`, or with `gather_output` all outputs.
     Every rank must build it, and all ranks of `process_set` must call it together.
 
+    Args:
+        in_features, out_features, bias, device, dtype: Those of the whole `nn.Linear`.
+
     Raises:
         MismatchError: If those ranks are seen to have different inputs or losses.
     """
@@ -106,6 +109,9 @@ class RowParallelLinear(_ParallelLinear):
 
     It takes that slice, as a `ColumnParallelLinear` returns it, or with `split_input` all inputs.
     Every rank must build it, and all ranks of `process_set` must call it together.
+
+    Args:
+        in_features, out_features, bias, device, dtype: Those of the whole `nn.Linear`.
 
     Raises:
         MismatchError: If those ranks are seen to have different inputs or losses.

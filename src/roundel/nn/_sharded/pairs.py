@@ -72,14 +72,26 @@ def _paired(
 
 @eager
 def copy_to_shards(tensor: Tensor, *, process_set: ProcessSet = global_process_set) -> Tensor:
-    """Return `tensor`, which must be the same on all ranks. Backward sums the ranks' gradients."""
+    """Return `tensor`, which must be the same on all ranks. Backward sums the ranks' gradients.
+
+    Every rank of `process_set` must call this, and run backward through it.
+
+    Raises:
+        MismatchError: In backward, if the ranks' shapes or dtypes differ.
+    """
     summing = _summing("gradient of copy_to_shards", process_set)
     return _paired(tensor, _same, summing, process_set, "copy_to_shards")
 
 
 @eager
 def reduce_from_shards(tensor: Tensor, *, process_set: ProcessSet = global_process_set) -> Tensor:
-    """Return the sum of all ranks' tensors. Backward passes the gradient on unchanged."""
+    """Return the sum of all ranks' tensors. Backward passes the gradient on unchanged.
+
+    Every rank of `process_set` must call this.
+
+    Raises:
+        MismatchError: If the ranks' shapes or dtypes differ.
+    """
     what = "reduce_from_shards"
     return _paired(tensor, _summing(what, process_set), _same, process_set, what)
 
@@ -90,7 +102,11 @@ def split_to_shards(
 ) -> Tensor:
     """Return this rank's slice of `tensor`, which must be the same on all ranks.
 
-    The slices are those of `torch.tensor_split`. Backward joins the ranks' gradients.
+    The slices are those of `torch.tensor_split` along `dim`. Backward joins the ranks' gradients,
+    so every rank of `process_set` must call this, and run backward through it.
+
+    Raises:
+        MismatchError: In backward, if the ranks' dtypes or other axes differ.
     """
     counts = even_counts(tensor.size(dim), process_set.size())
     slicing = _Slicing("gradient of split_to_shards", dim, process_set, counts)
@@ -101,6 +117,12 @@ def split_to_shards(
 def gather_from_shards(
     tensor: Tensor, dim: int = -1, *, process_set: ProcessSet = global_process_set
 ) -> Tensor:
-    """Join all ranks' tensors along `dim`, where sizes may differ. Backward takes a slice."""
+    """Join all ranks' tensors along `dim`, where sizes may differ. Backward takes a slice.
+
+    Every rank of `process_set` must call this.
+
+    Raises:
+        MismatchError: If the ranks' dtypes or other axes differ.
+    """
     slicing = _Slicing("gather_from_shards", dim, process_set, ())
     return _paired(tensor, slicing.gather, slicing.split, process_set, "gather_from_shards")
