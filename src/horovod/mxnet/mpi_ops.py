@@ -5,6 +5,7 @@ There is therefore no queue for `priority` to order: it is accepted, and changes
 """
 
 import atexit
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -60,6 +61,9 @@ def shutdown() -> None:
 def _at_exit() -> None:
     if not uncaught_error():  # A rank that has failed waits for nobody.
         mx.nd.waitall()
+    # Freeing a graph that has an allreduce calls into this module of MXNet's. If a library such as
+    # dill keeps the script's globals alive, Python empties the modules that it knows of first.
+    sys.modules.pop("mxnet.operator", None)
 
 
 def _tensors(what: str, arrays: Sequence[NDArray], *, writing: bool = False) -> list[torch.Tensor]:
