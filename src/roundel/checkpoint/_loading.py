@@ -194,7 +194,7 @@ class Plan:
         """The shared and this rank's own entries, of the model or of an optimizer."""
         saved = [self._content["shared"], *self._content.get("replicas", ())]
         replicas = enumerate(replicas_of_job(self._optimizers))
-        own = next(index for index, ranks in replicas if self._session.rank in ranks)
+        own = next((index for index, ranks in replicas if self._session.rank in ranks), 0)
         everyone = [saved[0], saved[own % len(saved)], *self._content["local"]]
         shared, replica, *local = (
             x["model"] if number is None else x["states"][number] for x in everyone

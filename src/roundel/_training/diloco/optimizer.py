@@ -79,12 +79,12 @@ class DiLoCoOptimizer(Distributed):
 
 
 def replicas_of_job(optimizers: Iterable[Optimizer]) -> list[list[int]]:
-    """The sets of ranks that hold the same weights and state, while these optimizers train."""
+    """The ranks of each replica, if one of these optimizers is DiLoCo's. Else there are none."""
     job = lifecycle._job
     inner = (each for optimizer in optimizers for each in with_inner(optimizer))
     if job and any(isinstance(each, DiLoCoOptimizer) for each in inner):
         return groups.replicas(job)
-    return [list(range(job.size if job else 1))]
+    return []
 
 
 def DiLoCo(
