@@ -136,17 +136,15 @@ def has_other_hooks(parameter: Tensor) -> bool:
     return len(parameter._post_accumulate_grad_hooks or ()) > 1
 
 
-def _most_users(tensors: Iterable[Tensor]) -> int:
-    storages = map(torch._C._storage_address, tensors)  # type: ignore[attr-defined]
-    return max(map(torch._C._storage_Use_Count, storages))
-
-
-_SOLE_USER = _most_users([torch.empty(1, device="cpu")])
+_storage = torch._C._storage_address  # type: ignore[attr-defined]
+_users = torch._C._storage_Use_Count
+_LONE_TENSOR = torch.empty(1, device="cpu")
+_SOLE_USER = _users(_storage(_LONE_TENSOR))
 
 
 def unshared(tensors: Iterable[Tensor]) -> bool:
     """Whether no other tensor shares the memory of any of these strided ones."""
-    return _most_users(tensors) == _SOLE_USER
+    return max(map(_users, map(_storage, tensors))) == _SOLE_USER
 
 
 def allow_in_foreach(subclass: type[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """The choices that an optimizer is wrapped with."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -52,7 +53,7 @@ class Options:
         """The ranks that are given the root's weights and state."""
         return self.all_replicas or self.process_set
 
-    @property
+    @functools.cached_property
     def quantized(self) -> bool:
         """Whether the compression has residuals."""
         return isinstance(self.compression, Quantized)

@@ -97,9 +97,8 @@ class Tracker(BackwardHooks, registry.Member):
     def realign(self, steps: int, reductions: int) -> None:
         """Take these counts, and drop what one rank may know and another not. All ranks do this."""
         self.steps = steps
-        self.reductions = (
-            reductions  # In this step; or in all, where a skipped step is only logged.
-        )
+        # In this step; or in all, where a skipped step is only logged.
+        self.reductions = reductions
         self.some_joined = False  # Whether a rank was in join() during the last reduction, ...
         self._in_unison = True  # ... and whether all ranks reduced for the same optimizers then.
         self._trained: set[int] = set()
@@ -214,7 +213,8 @@ class Tracker(BackwardHooks, registry.Member):
         if self.options.shard:
             context["shard"] = self.options.shard
         self.finite.begin(self.steps, self._capturing)
-        self.feedback.notice_clearing()
+        if self.options.quantized:
+            self.feedback.notice_clearing()
         self._accumulation.aside.clear()
         for queue in self.queues:
             queue.open(context)
@@ -262,7 +262,8 @@ class Tracker(BackwardHooks, registry.Member):
                 check.unverified = False
             self.feedback.discard()
             raise _with_advice(failure)
-        self.feedback.reduced()
+        if options.quantized:
+            self.feedback.reduced()
         for queue, totals in zip(self.queues, results, strict=True):
             check, buckets = self.checks[queue.process_set], queue.buckets
             if not totals.replicas_agree or check.suspect:
@@ -275,7 +276,7 @@ class Tracker(BackwardHooks, registry.Member):
             if self._create_graph:
                 self._second_order.attach(queue.name, queue.process_set, buckets.parameters)
         totals, parameters = results[0], self.queues[0].buckets.parameters
-        self.some_joined = totals.active < options.process_set.size()
+        self.some_joined = totals.active < len(options.process_set.ranks or ())
         self._in_unison = totals.optimizers_agree
         if not totals.steps_agree:
             self._report_skipped_step()
