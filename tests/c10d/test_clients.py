@@ -260,7 +260,7 @@ def pool():
         fsdp2_through_checkpoints,
         dtensors,
         pipeline,
-        lightning,
+        pytest.param(lightning, marks=pytest.mark.long),
         hugging_face,
     ],
 )

@@ -39,6 +39,7 @@ def test_horovodrun_with_a_discovery_script_survives_rank_0(tmp_path):
     assert all(map(is_gone, tree))
 
 
+@pytest.mark.long
 def test_horovod_run_returns_the_last_generations_results():
     def work():
         import os

@@ -7,6 +7,8 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from roundel._kernels import native
 
 HERE = Path(__file__).parent
@@ -20,6 +22,7 @@ def output_of(*command, **options):
     return done.stdout.strip()
 
 
+@pytest.mark.long
 def test_the_core_is_clean_under_sanitizers(tmp_path):
     def compile_one(source):
         headers = ["-isystem", sysconfig.get_path("include"), "-DPy_LIMITED_API=0x030B0000"]

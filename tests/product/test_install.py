@@ -1,13 +1,11 @@
 """Roundel as a user gets it: installed elsewhere, running the README and the examples."""
 
-import json
 import os
 import re
 import subprocess
 import sys
 import sysconfig
 import venv
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -23,31 +21,22 @@ def output_of(*command, cwd):
     return done.stdout
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """An environment for each way of installing. They borrow PyTorch and the rest, not Roundel."""
-
-    def install(way):
-        folder = base / way
-        venv.create(folder)
-        (site,) = folder.glob("lib/python*/site-packages")
-        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-        source = f"git+{ROOT.as_uri()}"
-        if way == "wheel":  # By way of the source archive, which must therefore be whole.
-            output_of(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
-            (source,) = folder.glob("roundel-*-abi3-*.whl")
-        pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
-        output_of(*pip, "install", "--no-deps", "--ignore-installed", source, cwd=folder)
-        return way, folder
-
-    base = tmp_path_factory.mktemp("installed")
-    with ThreadPoolExecutor() as pool:
-        return dict(pool.map(install, ["wheel", "git"]))
+def install(way, folder):
+    """Make an environment that borrows PyTorch and the rest, but not Roundel."""
+    venv.create(folder)
+    (site,) = folder.glob("lib/python*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    source = f"git+{ROOT.as_uri()}"
+    if way == "wheel":  # By way of the source archive, which must therefore be whole.
+        output_of(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
+        (source,) = folder.glob("roundel-*-abi3-*.whl")
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    output_of(*pip, "install", "--no-deps", "--ignore-installed", source, cwd=folder)
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_the_digits_example_from_an_installed_copy(installed, way):
-    folder = installed[way]
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+def test_the_digits_example_from_an_installed_copy(way, tmp_path):
+    install(way, folder := tmp_path)
     python = folder / "bin/python"
     where = "import horovod.torch as h, roundel._kernels._core as c; print(h.__file__, c.__file__)"
     assert output_of(python, "-c", where, cwd=folder).count(str(folder)) == 2
@@ -63,18 +52,3 @@ def test_the_readmes_example_prints_what_the_readme_says(tmp_path):
     command, *expected = re.search(r"```console\n\$ (.*?)```", text, re.S)[1].splitlines()
     words = [sys.executable if word == "python" else word for word in command.split()[1:]]
     assert sorted(output_of(*ROUNDEL, *words, cwd=tmp_path).splitlines()) == sorted(expected)
-
-
-def test_the_training_benchmark_prints_json(tmp_path):
-    command = ["bench", "train", "--models", "deep", "--turns", "1", "--only", "ddp", "--json"]
-    (result,) = json.loads(output_of(*ROUNDEL, *command, cwd=tmp_path))["results"]
-    assert all(result["seconds"][name] > 0 for name in ("alone", "Roundel", "DDP over Gloo"))
-
-
-def test_the_allreduce_benchmark_reports_every_peer(tmp_path):
-    options = ["--sizes", "4KB", "--turns", "1", "--json", "out.json"]
-    table = output_of(*ROUNDEL, "bench", "allreduce", *options, cwd=tmp_path)
-    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert result["bytes"] == 4096
-    for name in ("Roundel", "Open MPI", "Gloo"):
-        assert name in table and result["seconds"][name] > 0

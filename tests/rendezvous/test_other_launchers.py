@@ -22,6 +22,7 @@ def mpi(request):
     return folder
 
 
+@pytest.mark.long
 def test_torchrun_restarts_a_job_that_has_its_own_process_group(cluster):
     flags = ["--standalone", "--nproc-per-node", 2, "--max-restarts", 1]
     command = cluster.switch.command(*TORCHRUN, *flags, *PROGRAM, "beside_a_process_group")

@@ -90,13 +90,15 @@ def test_a_segment_that_is_too_short_is_refused_and_not_mapped():
     os.close(fd)
 
 
-def test_a_one_host_job_listens_on_loopback_only(ranks):
+def test_a_one_host_job_listens_on_loopback_only(fresh_ranks):
+    """A process that other tests have used may still hold one of PyTorch's stores."""
+
     def work():
         listening = [c for c in psutil.Process().net_connections() if c.status == "LISTEN"]
         return {connection.laddr.ip for connection in listening}
 
-    assert ranks(2).run(work) == [set(), set()]
-    assert ranks(2, shared_memory=0).run(work) == [{"127.0.0.1"}] * 2
+    assert fresh_ranks(2).run(work) == [set(), set()]
+    assert fresh_ranks(2, shared_memory=0).run(work) == [{"127.0.0.1"}] * 2
 
 
 def peak_growth(call):

@@ -42,6 +42,7 @@ def _one_process(rates, clip=None, accumulate=1):
     return model.state_dict(), cross_entropy(model(x), y).item(), accuracy.item()
 
 
+@pytest.mark.long
 def test_ignite(tmp_path):
     weights, loss, accuracy = _one_process([0.1, 0.1])
     for outcome in _outcomes([sys.executable], "with_ignite", tmp_path):
