@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import gc
 import multiprocessing.pool
 import queue
 import threading
@@ -148,3 +149,14 @@ def test_a_daemon_thread_that_only_logs_delays_the_error(fresh_ranks):
 
     for outcome in fresh_ranks(2).attempt(work, timeout=30):
         assert type(outcome.error) is roundel.DeadlockError
+
+
+def test_collecting_garbage_while_the_stacks_are_read_hides_no_deadlock(fresh_ranks):
+    def work():
+        gc.callbacks.append(lambda *_: threading.local())  # Freeing it locks the list of threads.
+        gc.set_threshold(1, 10**6, 10**6)
+        with pytest.raises(roundel.DeadlockError):
+            roundel.barrier(name=f"only on rank {roundel.rank()}")
+        return gc.isenabled()
+
+    assert fresh_ranks(2).run(work, timeout=20) == [True, True]

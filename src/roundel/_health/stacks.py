@@ -1,6 +1,7 @@
 """Looks at this process's threads: whether all are stuck in Roundel, and where each one is."""
 
 import enum
+import gc
 import linecache
 import os
 import sys
@@ -30,6 +31,20 @@ class _State(enum.Enum):
     IDLE = "It is a library's helper, or a pool's thread without a task."
     PARKED = "It waits, with no time limit, for another thread of this process."
     ACTIVE = "It runs, or waits for something that may happen without the other threads."
+
+
+def _top_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame.
+
+    Python 3.11 deadlocks if it collects garbage while it lists them (CPython's gh-106883).
+    """
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
 
 
 def _state(stack: list[FrameType]) -> _State:
@@ -113,7 +128,7 @@ def all_blocked(waiting: Collection[int], submitters: dict[int, int], seconds: f
         elif ident not in waiting:
             return False
     others: dict[_State, list[tuple[int, list[FrameType]]]] = {state: [] for state in _State}
-    for ident, top in sys._current_frames().items():
+    for ident, top in _top_frames().items():
         thread = known.get(ident)
         if not thread or not thread.is_alive() or ident in waiting:
             continue
@@ -139,7 +154,7 @@ def _users_frames(frame: FrameType | None) -> list[traceback.FrameSummary]:
 
 def users_line(thread: int) -> str:
     """The innermost line of the user's own code that `thread` is running."""
-    frames = sys._current_frames()
+    frames = _top_frames()
     main = frames.get(threading.main_thread().ident or 0)
     if own := _users_frames(frames.get(thread)) or _users_frames(main):
         return f"{own[-1].filename}:{own[-1].lineno}" + (f": {own[-1].line}" * bool(own[-1].line))
@@ -148,7 +163,7 @@ def users_line(thread: int) -> str:
 
 def stacks() -> str:
     """The end of the stack of each thread that is not Roundel's own."""
-    frames = sys._current_frames()
+    frames = _top_frames()
     return "".join(
         f"Thread {thread.name}:\n" + "".join(traceback.format_stack(frames[thread.ident], 12))
         for thread in threading.enumerate()
