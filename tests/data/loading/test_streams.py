@@ -1,6 +1,7 @@
 """The loader over streams."""
 
 import itertools
+import time
 
 import pytest
 import torch
@@ -192,6 +193,29 @@ def test_a_checkpointer_gives_each_rank_its_place_in_a_hugging_face_stream(ranks
         assert saver.resume() and record(loader, 2) == whole[3:]
 
     ranks(2).run(work)
+
+
+class SharedEpoch(torch.utils.data.IterableDataset):
+    """Like Hugging Face's streams, but so slow to set the epoch that workers surely overlap."""
+
+    def __init__(self):
+        self.epoch = torch.zeros(()).share_memory_()
+
+    def set_epoch(self, epoch):
+        difference = epoch - self.epoch
+        time.sleep(0.1)
+        self.epoch += difference
+
+    def __iter__(self):
+        yield self.epoch.item(), torch.utils.data.get_worker_info().id
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_that_share_their_epoch_all_get_the_right_one(ranks, persistent):
+    def work():
+        return record(DataLoader(SharedEpoch(), 1, collate_fn=list, **forked(2, persistent)), 2)
+
+    assert global_batches(ranks(1).run(work)) == [[(0, 0)], [(0, 1)], [(1, 0)], [(1, 1)]]
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.long)])

@@ -65,6 +65,10 @@ class StreamReader:
             return None
         return next(self._reads) if task else None
 
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._stream, "set_epoch"):
+            self._stream.set_epoch(epoch)
+
     def _pass(self, opening: Opening) -> Iterator[Read]:
         place = self._prepare(opening)
         samples = self._samples(place, opening.seed)
@@ -107,8 +111,7 @@ class StreamReader:
 
     def _samples(self, place: Place, seed: tuple[int, ...]) -> Iterator[Any]:
         """The samples from `place` on."""
-        if hasattr(self._stream, "set_epoch"):
-            self._stream.set_epoch(place.epoch)
+        self.set_epoch(place.epoch)
         self._load(place.state)
         samples = _seeded(self._stream, (*seed, place.epoch), place.read - place.skip)
         if (found := sum(1 for _ in itertools.islice(samples, place.skip))) < place.skip:

@@ -174,6 +174,10 @@ class StreamSource(Source):
         ]
         waiting = [False] * places.turn if start.batches else []
         tasks = itertools.chain(openings, waiting, itertools.repeat(True))
+        if self._num_workers:
+            # Hugging Face's copies of a stream share their epoch, and set it by adding the
+            # difference. Two workers that did so at once would add it twice.
+            self._reader.set_epoch(start.epoch)
         results = workers.run(tasks, seeds_for(*key, start.epoch)[0])
         live = set(range(len(openings)))
         for reader, read in zip(itertools.cycle(range(len(openings))), results):
