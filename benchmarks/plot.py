@@ -20,9 +20,9 @@ def main():
     record = json.loads((DOCS / "scaling.json").read_text())
     step, parameters = record["2x4"]["step"], sum(resnet50_sizes())
     figure, axes = plt.subplots(figsize=(8, 4.4), layout="constrained")
-    recorded = [s for s in STRATEGIES if s.name in record["2x4"]["efficiency"]]
+    exact = [strategy for strategy in STRATEGIES if "float" in strategy.name]
     hosts = [2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256]
-    for strategy, colour in zip(recorded, COLOURS, strict=True):
+    for strategy, colour in zip(exact, COLOURS, strict=True):
         curve = [predict(Cluster(parameters, step, n, RANKS_PER_HOST, 1), strategy) for n in hosts]
         ranks = [n * RANKS_PER_HOST for n in hosts]
         axes.plot(ranks, [100 * p.efficiency for p in curve], "--", color=colour)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 from unittest import mock
 
 import pytest
@@ -95,8 +96,8 @@ import resource, sys, torch, roundel
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]), -1))
 roundel.checkpoint.save("last", torch.nn.Linear(3000, 3000), extra=sys.argv[1], wait=False)
 """
-    launch("roundel", "run", "-np", 1, "python", "-c", script, -1).succeed()
-    failed = launch("roundel", "run", "-np", 1, "python", "-c", script, 1000)
+    launch("roundel", "run", "-np", 1, sys.executable, "-c", script, -1).succeed()
+    failed = launch("roundel", "run", "-np", 1, sys.executable, "-c", script, 1000)
     assert failed.wait() == 1 and "background failed" in failed.stderr
     assert checkpoint.load(tmp_path / "last", nn.Linear(3000, 3000)) == "-1"
 

@@ -175,7 +175,8 @@ def test_a_signal_during_an_accumulation_with_each_way_of_training(ranks, tmp_pa
     def work(folder, signal_at):
         run = checkpoints.new_run(wrap=False)
         wrap = roundel.DiLoCo if "every" in options else roundel.DistributedOptimizer
-        wrap(run.optimizer, run.model, **options)
+        compression = getattr(roundel.Compression, options.get("compression", "none"))
+        wrap(run.optimizer, run.model, **options | {"compression": compression})
         saver = checkpoints.saver_for(tmp_path / folder, run, every_steps=4, keep=None)
         saver.resume()
         with contextlib.suppress(SystemExit):
