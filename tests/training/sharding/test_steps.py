@@ -184,7 +184,9 @@ def test_lazy_cast_and_compiled_models(ranks):
         torch.manual_seed(0)
         model = nn.Sequential(nn.LazyLinear(64), nn.Linear(64, 64))
         optimizer = hvd.DistributedOptimizer(adamw(model), model.named_parameters(), shard=shard)
-        compiled, step = (torch.compile(x, backend="eager") for x in (model, optimizer.step))
+        compiled = torch.compile(model, backend="eager")
+        # A sharded update runs eagerly. PyTorch's compiled AdamW would round differently.
+        step = torch.compile(optimizer.step, backend="eager") if shard else optimizer.step
         for forward in model, compiled, compiled:
             optimizer.zero_grad()
             forward(torch.ones(8) + roundel.rank()).sum().backward()
@@ -194,6 +196,21 @@ def test_lazy_cast_and_compiled_models(ranks):
     job = ranks(2)
     job.run(lambda: compare(loop, master_weights=True))
     assert_same_bits([result for shard in (None, *MODES) for result in job.run(work, shard)])
+
+
+def test_hosts_of_unequal_sizes_clip_by_the_very_same_norm(ranks):
+    def work():
+        torch.manual_seed(roundel.rank())
+        model, norms = nn.Linear(101, 67), []
+        optimizer = wrap(adamw(model), model, shard="gradients", shard_within="host")
+        for _ in range(10):
+            optimizer.zero_grad()
+            model(torch.randn(5, 101)).square().sum().backward()
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+            optimizer.step()
+        return norms, model.state_dict()
+
+    assert_same_bits(ranks("aab").run(work))
 
 
 def test_sparse_gradients(ranks):

@@ -34,6 +34,7 @@ class Share:
     values: Tensor
     rows: Rows
     holders: Callable[[], ProcessSet]  # Gives the ranks whose shares make up the gradient.
+    everyone: ProcessSet  # All that train together. With `shard_within`, that is more ranks.
     unreduced: Tensor | None = None  # What backward has added since: whole, and this rank's own.
     zeroed: bool = False  # Whether the last change was `zero_()`.
 
@@ -185,12 +186,14 @@ def _by_holders(tensors: Sequence[Tensor]) -> dict[ProcessSet, list[GradientShar
     return found
 
 
-def _combine(tensor: Tensor, op: str, what: str, shards: list[GradientShard]) -> None:
+def _combine(
+    tensor: Tensor, op: str, what: str, shards: list[GradientShard], among: ProcessSet
+) -> None:
     start.allreduce(
         [tensor],
         op=op,
         name=f"{what} of sharded gradients",
-        process_set=shards[0].share.holders(),
+        process_set=among,
         in_place=True,
         under_join=None,
         context={"the gradients": ", ".join(shard.share.name for shard in shards)},
@@ -201,18 +204,23 @@ def _combine(tensor: Tensor, op: str, what: str, shards: list[GradientShard]) ->
 def _unscale(func: Callable[..., None], grads: list[Tensor], found: Tensor, scale: Tensor) -> None:
     """GradScaler's check, after which all ranks skip the step or none does."""
     func([reduced_values(g) if isinstance(g, GradientShard) else g for g in grads], found, scale)
-    for shards in _by_holders(grads).values():
-        _combine(found, "max", "the overflow check", shards)
+    for holders, shards in _by_holders(grads).items():
+        _combine(found, "max", "the overflow check", shards, holders)
 
 
 def _norms(tensors: list[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
     if not ord > 0:
         raise _unsupported(f"A norm of order {ord}")
     norms: dict[int, Tensor] = {}
-    for shards in _by_holders(tensors).values():
+    for holders, shards in _by_holders(tensors).items():
         own = torch.stack([_own_norm(reduced_values(shard), ord) for shard in shards]).double()
         power = 1 if ord == math.inf else ord
-        _combine(total := own**power, "max" if ord == math.inf else "sum", "the norms", shards)
+        total = own**power
+        _combine(total, "max" if ord == math.inf else "sum", "the norms", shards, holders)
+        # Copies that are cut differently round differently, and clipping would drive them apart.
+        for everyone in dict.fromkeys(shard.share.everyone for shard in shards):
+            if everyone is not holders:
+                _combine(total, "max", "the copies' norms", shards, everyone)
         for shard, norm in zip(shards, total ** (1 / power), strict=True):
             norms[id(shard)] = norm.to((dtype or shard.dtype).to_real())
     return [

@@ -117,7 +117,8 @@ class ScatterQueue(BucketQueue):
     def _shard(self, parameter: Tensor, values: Tensor) -> Tensor:
         placement = self._policy.placement
         name, rows = placement.names[parameter], placement.rows(parameter)
-        return GradientShard(Share(name, values, rows, self._policy.holders), parameter.shape)
+        share = Share(name, values, rows, self._policy.holders, self.process_set)
+        return GradientShard(share, parameter.shape)
 
     def _substitute(self, bucket: Bucket, results: Sequence[Tensor]) -> None:
         """Let go of the gradients that were sent. These will be put in their parameters instead."""
