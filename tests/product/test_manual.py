@@ -44,5 +44,7 @@ def whole_scripts():
 @pytest.mark.parametrize("code", list(whole_scripts()))
 def test_a_script_of_the_guides_runs(code, launch, tmp_path):
     (tmp_path / "train.py").write_text(code)
-    job = launch("roundel", "run", "-np", 1 if "roundel.launch" in code else 2, "train.py")
+    size = 1 if "roundel.launch" in code else 4 if "shard_within" in code else 2
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    job = launch("roundel", "run", "-np", size, "train.py", env=quiet)
     assert (job.wait(), job.stderr) == (0, "")
