@@ -1,7 +1,7 @@
 """Predicts scaling efficiency: the time of a step alone, over its time with communication.
 
 Gradients appear evenly during the backward pass and are reduced in buckets, one after another.
-A step ends with its last bucket. docs/scaling.md compares this with measurements.
+A step ends with its last bucket. docs/benchmarks.md compares this with measurements.
 """
 
 import math

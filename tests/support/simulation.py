@@ -267,7 +267,7 @@ def loss_traffic(simulation):
 
 
 def measure(size, per_host=8):
-    """The figures of docs/scaling.md for a job of `size` ranks."""
+    """The figures of docs/benchmarks.md for a job of `size` ranks."""
     table = table_of([f"node{rank // per_host:04}" for rank in range(size)])
     simulation = Simulation(table)
     simulation.settle()
