@@ -26,8 +26,9 @@ class ShardedClassifier(ShardedLayer):
     Every rank must build it and call it, each with its own batch.
 
     Args:
-        in_features, num_classes, bias, device, dtype: Those of the whole `nn.Linear`.
-        label_smoothing, ignore_index: As in `torch.nn.functional.cross_entropy`.
+        in_features: As for `nn.Linear`, and so are `bias`, `device` and `dtype`.
+        num_classes: The classes of the whole layer.
+        label_smoothing: As in `torch.nn.functional.cross_entropy`, and so is `ignore_index`.
         softcap: Replace each logit by `softcap * tanh(logit / softcap)`, as Gemma 2 does.
         z_loss: Add this multiple of the square of `logsumexp(logits)` to each row's loss.
         cosface: A margin taken from the target's cosine. With either margin, even one of 0,

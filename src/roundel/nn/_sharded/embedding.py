@@ -22,7 +22,8 @@ class ShardedEmbedding(ShardedLayer):
     It is divided as `ShardedClassifier` is, so the two can share one weight.
 
     Args:
-        num_embeddings, embedding_dim, padding_idx, device, dtype: As for `nn.Embedding`.
+        num_embeddings: The rows of the whole table. `embedding_dim`, `padding_idx`, `device` and
+            `dtype` are as for `nn.Embedding` too.
         process_set: The ranks that share one copy of the layer, as for `ShardedClassifier`.
 
     Raises:

@@ -69,7 +69,8 @@ class ColumnParallelLinear(_ParallelLinear):
     Every rank must build it, and all ranks of `process_set` must call it together.
 
     Args:
-        in_features, out_features, bias, device, dtype: Those of the whole `nn.Linear`.
+        in_features: That of the whole `nn.Linear`, as are `out_features`, `bias`, `device` and
+            `dtype`.
 
     Raises:
         MismatchError: If those ranks are seen to have different inputs or losses.
@@ -111,7 +112,8 @@ class RowParallelLinear(_ParallelLinear):
     Every rank must build it, and all ranks of `process_set` must call it together.
 
     Args:
-        in_features, out_features, bias, device, dtype: Those of the whole `nn.Linear`.
+        in_features: That of the whole `nn.Linear`, as are `out_features`, `bias`, `device` and
+            `dtype`.
 
     Raises:
         MismatchError: If those ranks are seen to have different inputs or losses.

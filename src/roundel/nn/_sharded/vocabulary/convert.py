@@ -49,7 +49,8 @@ def shard_vocabulary(
     Args:
         model: The model, or a wrapper that passes its attributes on, as those of PEFT and
             `torch.compile` do.
-        process_set, label_smoothing, z_loss, recompute: As for `ShardedClassifier`.
+        process_set: As for `ShardedClassifier`, and so are `label_smoothing`, `z_loss` and
+            `recompute`.
 
     Returns:
         `model`.
