@@ -16,6 +16,7 @@ from roundel._control.connections import Connections
 from roundel._control.plane import Event, Message
 from roundel._control.router import Router
 from roundel._control.tree import Tree
+from roundel._log import log
 from roundel._rendezvous.ranks import RankTable
 from roundel._settings import Settings
 
@@ -127,6 +128,8 @@ class TreePlane:
                     and self._connections.is_flushed()
                 )
             )
+        except OSError as error:  # Raising would hide the error that made this rank leave.
+            log.warning("Rank %d could not tell its peers that it leaves: %s", self._rank, error)
         finally:
             with self._lock:
                 self._closed = True
