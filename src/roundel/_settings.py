@@ -12,6 +12,7 @@ LOG_LEVELS = {"trace": 5, "debug": 10, "info": 20, "warning": 30, "error": 40, "
 SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
+_LONGEST_TIMEOUT = 2e6  # About 23 days. Sockets count milliseconds in 32 bits.
 _OLDER_NAMES = {"peer_timeout": ["HOROVOD_GLOO_TIMEOUT_SECONDS"]}
 
 
@@ -62,6 +63,10 @@ class Settings:
     timeline: str | None = None
     timeline_mark_cycles: bool = False
     disable_nvtx_ranges: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("start_timeout", "peer_timeout", "elastic_timeout"):
+            object.__setattr__(self, name, min(getattr(self, name), _LONGEST_TIMEOUT))
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
