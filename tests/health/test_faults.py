@@ -306,7 +306,8 @@ def test_a_raise_is_told_although_a_thread_lives_on(fresh_ranks):
     )
 
 
-def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(fresh_ranks):
+@pytest.mark.parametrize("layout", [2, "ab"])
+def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(fresh_ranks, layout):
     def work():
         if roundel.rank() == 0:
             signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -315,9 +316,19 @@ def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(fresh_ranks):
             time.sleep(1)
         roundel.allreduce(torch.ones(1))
 
-    interrupted, other = fresh_ranks(2).attempt(work, timeout=20)
+    interrupted, other = fresh_ranks(layout).attempt(work, timeout=20)
     message(interrupted, KeyboardInterrupt)
-    assert "rank 0 raised KeyboardInterrupt" in message(other, roundel.RoundelError)
+    who = "rank 0" if layout == 2 else "rank 0 (on a)"
+    assert f"{who} raised KeyboardInterrupt" in message(other, roundel.RoundelError)
+
+
+def test_timeouts_may_be_endless(fresh_ranks):
+    def work():
+        os.environ.update(ROUNDEL_START_TIMEOUT="inf", ROUNDEL_PEER_TIMEOUT="1e30")
+        roundel.init()
+        return roundel.allgather_object(roundel.rank())
+
+    assert fresh_ranks("ab", init=False).run(work) == [[0, 1]] * 2
 
 
 def test_settings_that_shape_the_protocol_must_agree(fresh_ranks):

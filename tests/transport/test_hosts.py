@@ -1,6 +1,12 @@
 """The engine on real hosts: network namespaces, with links that can be slow or cut."""
 
+import contextlib
+import fcntl
 import os
+import signal
+import socket
+import struct
+import termios
 import time
 
 import psutil
@@ -9,6 +15,7 @@ import torch
 
 import roundel
 from tests.support.hosts import Cluster
+from tests.support.launcher import wait_until
 from tests.support.ranks import Ended
 
 PAYLOAD = 2**23
@@ -80,6 +87,58 @@ def test_a_host_that_is_cut_off_is_named_from_both_sides():
         messages = job.collect(timeout=30)
     for text, lost in zip(messages, ["2-3 (on node1)"] * 2 + ["0-1 (on node0)"] * 2, strict=True):
         assert f'"gradients" cannot complete: ranks {lost} gave no sign of life' in text
+
+
+@contextlib.contextmanager
+def in_the_middle_of_a_message(on_sigusr1=signal.SIG_DFL):
+    """A cluster and its job, whose rank 0 is sending one long message to rank 1."""
+
+    def work():
+        signal.signal(signal.SIGUSR1, on_sigusr1)
+        try:
+            roundel.alltoall(torch.ones(2**23 * (1 - roundel.rank())))
+        except roundel.PeerLostError as error:
+            roundel.shutdown()
+            return str(error)
+
+    with Cluster(2, rate="20mbit") as cluster:
+        job = cluster.job([1, 1], peer_timeout=2)
+        before = cluster.hosts[0].bytes_sent()
+        job.start(work)
+        wait_until(lambda: cluster.hosts[0].bytes_sent() > before + 200_000)
+        yield cluster, job
+
+
+def test_a_link_that_is_cut_in_the_middle_of_a_message_is_named():
+    with in_the_middle_of_a_message() as (cluster, job):
+        cluster.hosts[1].cut()
+        for text, lost in zip(job.collect(timeout=20), [1, 0], strict=True):
+            assert f"rank {lost} (on node{lost}) gave no sign of life" in text
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
+def test_a_rank_that_dies_in_the_middle_of_a_message_is_named(victim):
+    with in_the_middle_of_a_message() as (_, job):
+        job.workers[victim].process.kill()
+        (text,) = job.collect([1 - victim], timeout=20)
+        assert f"rank {victim} (on node{victim})" in text
+
+
+def test_a_connection_that_closes_in_the_middle_of_a_message_is_named():
+    """Both ranks keep their heartbeats, as when a firewall resets one connection."""
+
+    def close_the_busiest_connection(*_):
+        def unsent(fd):
+            return struct.unpack("i", fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)))
+
+        fds = [c.fd for c in psutil.Process().net_connections() if c.status == "ESTABLISHED"]
+        with socket.socket(fileno=os.dup(max(fds, key=unsent))) as connection:
+            connection.shutdown(socket.SHUT_RDWR)
+
+    with in_the_middle_of_a_message(close_the_busiest_connection) as (_, job):
+        os.kill(job.workers[0].process.pid, signal.SIGUSR1)
+        for text in job.collect(timeout=20):
+            assert "lost a connection: Gloo" in text
 
 
 def test_a_rank_may_exit_while_its_data_is_still_on_a_slow_link():

@@ -119,5 +119,5 @@ def assemble(
     if rendezvous.communicator is not None:
         link = MpiLink(rendezvous.communicator, ranks, number)
     else:
-        link = GlooLink(position, ranks, rendezvous.address, mail, settings.start_timeout)
+        link = GlooLink(position, ranks, rendezvous.address, mail, settings)
     return Network(position, nodes, local, link, settings, compress=len(hosts) > 1)

@@ -19,9 +19,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from roundel import _descriptors
+from roundel._settings import Settings
+from roundel._transport.cpu.waiter import Transfer, Waiter
 from roundel._transport.tensor_list import as_bytes
 
-_FOREVER = timedelta(days=3650)  # A slow peer is no fault; the watchdog decides when a wait ends.
 _NEVER_SENT = 2**20
 _THREAD_END_WAIT = 0.25
 
@@ -61,7 +62,7 @@ class GlooLink:
     """`rank` and peers are positions in `ranks`, which serves for error messages."""
 
     def __init__(
-        self, rank: int, ranks: Sequence[int], address: str, mail: Mail, timeout: float
+        self, rank: int, ranks: Sequence[int], address: str, mail: Mail, settings: Settings
     ) -> None:
         self._rank, self._ranks, self._address, self._mail = rank, ranks, address, mail
         self._gloo: Any = dist.ProcessGroupGloo
@@ -70,30 +71,32 @@ class GlooLink:
             self._device = self._gloo.create_device(hostname=address, lazy_init=False)
         except (OSError, RuntimeError) as error:
             raise _descriptors.cannot(f"start Gloo on {address}", error) from None
-        self._timeout = timedelta(seconds=timeout)
+        self._timeout = timedelta(seconds=settings.start_timeout)
+        self._waiter = Waiter(settings.peer_timeout)
         self._pairs: dict[int, Any] = {}
         self._lock = threading.Lock()  # Guards all that follows, and additions to `_pairs`.
         # For each peer that is being connected, the transfers that will then begin.
         self._deferred: dict[int, list[tuple[Future[Any], str, Tensor, int]]] = {}
-        self._threads: list[threading.Thread] = []
+        self._threads = [self._waiter.thread]
         self._failure: str | None = None
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> list[Any]:
+    def send(self, tensor: Tensor, peer: int, tag: int) -> list[Transfer]:
         return [self._start("send", as_bytes(tensor), peer, tag)] if tensor.numel() else []
 
-    def receive(self, tensor: Tensor, peer: int, tag: int) -> list[Any]:
+    def receive(self, tensor: Tensor, peer: int, tag: int) -> list[Transfer]:
         return [self._start("recv", as_bytes(tensor), peer, tag)] if tensor.numel() else []
 
-    def _start(self, verb: str, data: Tensor, peer: int, tag: int) -> Any:
+    def _start(self, verb: str, data: Tensor, peer: int, tag: int) -> Transfer:
         if peer not in self._pairs:
             with self._lock:
                 self._check()
                 if peer not in self._pairs:
-                    return self._defer(verb, data, peer, tag)
+                    return Transfer(peer, self._defer(verb, data, peer, tag))
         try:
-            return getattr(self._pairs[peer], verb)([data], int(peer > self._rank), tag)
+            work = getattr(self._pairs[peer], verb)([data], int(peer > self._rank), tag)
         except RuntimeError as error:
             raise ConnectionError(f"Gloo: {error}") from None
+        return Transfer(peer, work)
 
     def _defer(self, verb: str, data: Tensor, peer: int, tag: int) -> Future[Any]:
         # Connecting blocks until the peer does so too. With a thread for each, any order works.
@@ -136,12 +139,24 @@ class GlooLink:
         if self._failure:
             raise ConnectionError(self._failure)
 
-    def wait(self, transfers: Iterable[Any]) -> None:
+    def wait(self, transfers: Iterable[Transfer]) -> None:
+        if transfers := list(transfers):
+            self._check()
+            if problem := self._waiter.wait(transfers, self._probe):
+                raise ConnectionError(self._failure or f"Gloo: {problem}")
+
+    def _probe(self, peer: int) -> str | None:
+        """Why the connection to `peer` has closed, if it has. Gloo tells only when it is used."""
         try:
-            for transfer in transfers:
-                (transfer.result() if isinstance(transfer, Future) else transfer).wait(_FOREVER)
+            if peer in self._pairs:
+                self._receive_nothing(peer)
         except RuntimeError as error:
-            raise ConnectionError(self._failure or f"Gloo: {error}") from None
+            return str(error)
+        return None
+
+    def _receive_nothing(self, peer: int) -> Any:
+        nothing = torch.empty(1, device="cpu")
+        return self._pairs[peer].recv([nothing], int(peer > self._rank), _NEVER_SENT)
 
     def _fail(self, reason: str) -> None:
         with self._lock:
@@ -149,13 +164,12 @@ class GlooLink:
             while self._deferred:
                 for begun, *_ in self._deferred.popitem()[1]:
                     begun.set_exception(ConnectionError(self._failure))
-        # Gloo's own abort() leaves waiters blocked. But when a receive times out it closes the
-        # connection, and that wakes them.
-        nothing = torch.empty(1, device="cpu")
-        for peer, pair in self._pairs.items():
+        # Gloo must stop writing to tensors before their owner gets them back. Its own abort()
+        # leaves the connections open, but it closes one on which a receive times out.
+        for peer in self._pairs:
             with contextlib.suppress(RuntimeError):
-                receipt = pair.recv([nothing], int(peer > self._rank), _NEVER_SENT)
-                receipt.wait(timedelta(milliseconds=1))
+                self._receive_nothing(peer).wait(timedelta(milliseconds=1))
+        self._waiter.abort(reason)
 
     def abort(self) -> None:
         self._fail("the wait was aborted")
