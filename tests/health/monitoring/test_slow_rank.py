@@ -81,6 +81,20 @@ def test_a_slow_spell_is_not_steady():
     assert simulate(0, 3, 1600, extra) == (None, None)
 
 
+@pytest.mark.parametrize(("whole", "named"), [(0.002, True), (0.006, False)])
+def test_a_little_more_work_after_a_long_wait_is_put_down_to_cold_caches(whole, named):
+    steps = [Step(own, 0, 0, whole) for own in (0.0014, 0.0018)]
+    history = {rank: [summarise([step] * TIMED)] * 4 for rank, step in enumerate(steps)}
+    assert bool(find_slow_rank(history)) == named
+
+
+@pytest.mark.parametrize(("slow_windows", "named"), [(6, False), (13, True)])
+def test_short_steps_must_be_slow_for_longer(slow_windows, named):
+    even, slow = (summarise([Step(own, 0, 0, 0.006)] * TIMED) for own in (0.003, 0.005))
+    history = {0: [even] * 16, 1: [even] * (16 - slow_windows) + [slow] * slow_windows}
+    assert bool(find_slow_rank(history)) == named
+
+
 def test_noise_only_delays_the_warning():
     _, slow = simulate(0, 4, 2000, lambda rank, _: (0.01 * (rank == 2), 0, 0), noise=0.1)
     assert slow.rank == 2

@@ -15,7 +15,10 @@ LOOKBACKS = (4, 16)  # Numbers of windows. The longer one finds a slow rank in a
 _LEAST_EXCESS = 0.06  # Of a typical rank's own time.
 _LEAST_COST = 0.02  # Of a step.
 _LEAST_SECONDS = 2e-4  # Caches and the cores' clocks make smaller differences than this.
+# A rank that waits loses its caches to other processes, which can cost it this share of the wait.
+_COLD_SHARE, _MOST_COLD_SECONDS = 0.2, 1e-3
 _STANDARD_ERRORS = 5
+_SHORT_STEP = 0.01
 _OWN = attrgetter("own")
 _PHASES = (
     "before backward (loading data, or the forward pass)",
@@ -65,11 +68,17 @@ def summarise(steps: Sequence[Step]) -> Window:
 
 
 def find_slow_rank(history: Mapping[int, Sequence[Window]]) -> Slow | None:
-    """`history` has each rank's latest windows, the newest last."""
+    """`history` has each rank's latest windows, the newest last.
+
+    Short steps need the longer lookback, unless the rank has been slow since the job began.
+    """
     known = min(map(len, history.values()))
     for count in LOOKBACKS:
         if count <= known and (slow := _compare({r: w[-count:] for r, w in history.items()})):
-            return slow
+            # A few windows of short steps last about a second, as a core's slow spell may.
+            brief = count < max(LOOKBACKS) and slow.step.whole < _SHORT_STEP
+            if not brief or known <= count + 1:
+                return slow
     return None
 
 
@@ -82,7 +91,8 @@ def _compare(history: Mapping[int, Sequence[Window]]) -> Slow | None:
         return None
     step, typical = (_mean([w.usual for w in history[rank]]) for rank in (slowest, median))
     excess = step.own - typical.own - step.doubt - typical.doubt
-    if excess < max(_LEAST_EXCESS * typical.own, _LEAST_COST * step.whole):
+    cold = min(_COLD_SHARE * (step.whole - step.own), _MOST_COLD_SECONDS)
+    if excess < max(_LEAST_EXCESS * typical.own, _LEAST_COST * step.whole, cold):
         return None
     pairs = list(zip(history[slowest], history[median], strict=True))
     error = math.sqrt(sum(a.error**2 + b.error**2 for a, b in pairs)) / len(pairs)
