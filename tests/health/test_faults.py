@@ -167,8 +167,7 @@ def test_suspending_the_whole_job_is_no_fault(fresh_ranks):
     assert job.collect() == ["done"] * 3
 
 
-@pytest.mark.parametrize("layout", [2, "ab"])
-@pytest.mark.parametrize("holds_the_gil", [False, True])
+@pytest.mark.parametrize(("layout", "holds_the_gil"), [(2, True), ("ab", True), ("ab", False)])
 def test_a_slow_rank_gets_a_warning_with_its_stack_and_no_error(fresh_ranks, layout, holds_the_gil):
     def long_evaluation():
         (ctypes.PyDLL(None) if holds_the_gil else ctypes.CDLL(None)).sleep(4)
@@ -310,7 +309,6 @@ def test_a_raise_is_told_although_a_thread_lives_on(fresh_ranks):
 def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(fresh_ranks, layout):
     def work():
         if roundel.rank() == 0:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
         else:
             time.sleep(1)

@@ -80,6 +80,7 @@ def test_losing_the_launcher_ends_the_remote_ranks(run, number):
     wait_until(lambda: all(map(is_gone, pids)))
 
 
+@pytest.mark.long
 def test_each_side_notices_a_cut_link_without_the_other(run, cluster):
     job = run("-H", "node0,node1", *SLEEP, env={"ROUNDEL_PEER_TIMEOUT": "2"})
     pids = sleepers(job)

@@ -10,6 +10,7 @@ import io
 import marshal
 import multiprocessing
 import os
+import signal
 import sys
 import time
 import traceback
@@ -45,6 +46,7 @@ class Ended:
 
 def _serve(connection):
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` makes it ignored.
     with contextlib.suppress(EOFError):
         while True:
             task = connection.recv_bytes()

@@ -22,11 +22,13 @@ from tests.support.keras_models import (
 )
 from tests.support.keras_workers import import_keras, prepare
 
+KERAS_2 = [pytest.param(setup, marks=pytest.mark.long) for setup in ("keras2", "tf-keras")]
 EVERY_KERAS = [
-    *["tensorflow", "jax", "torch"],
+    "torch",
+    *KERAS_2,
     *(
         pytest.param(setup, marks=pytest.mark.long)
-        for setup in ("keras2", "tf-keras", "keras3", "keras3-torch", "oldest-jax")
+        for setup in ("tensorflow", "jax", "keras3", "keras3-torch", "oldest-jax")
     ),
 ]
 
@@ -101,7 +103,7 @@ def test_the_survivors_of_a_killed_rank_go_on(backend):
     assert_replicas(weights)
 
 
-@pytest.mark.parametrize("backend", ["torch", *EVERY_KERAS[3:5]])
+@pytest.mark.parametrize("backend", ["torch", *KERAS_2])
 def test_a_subclass_of_a_callback_is_called_through_horovods_methods(pair):
     def work():
         import horovod.keras as hvd
