@@ -192,8 +192,9 @@ def test_a_signal_during_an_accumulation_with_each_way_of_training(ranks, tmp_pa
         return saver.steps, [p.tolist() for p in run.model.parameters()]
 
     expected = ranks("aabb").run(work, "unbroken", None)
-    assert [steps for steps, _ in ranks("aabb").run(work, "run", 12)] == [15] * 4
-    assert sorted(int(name[5:]) for name in os.listdir(tmp_path / "run")) == [6, 9, 12, 15]
+    (stop,) = {steps for steps, _ in ranks("aabb").run(work, "run", 12)}
+    assert stop == 15 or (stop == 18 and "every" in options)  # Under DiLoCo a rank may be ahead.
+    assert sorted(int(name[5:]) for name in os.listdir(tmp_path / "run")) == [6, 9, 12, stop]
     assert ranks("aabb").run(work, "run", None) == expected
     shutil.rmtree(tmp_path / "unbroken" / "step-00000021")  # The one before was a background save.
     assert ranks("aabb").run(work, "unbroken", None) == expected
