@@ -14,13 +14,13 @@ from roundel.checkpoint import Checkpointer, CheckpointError
 from tests.support.checkpoints import (
     backward,
     check_a_resumed_run_is_the_unbroken_one,
-    logged,
     new_run,
     saver_for,
     take_step,
     train,
     values,
 )
+from tests.support.logs import logged
 from tests.support.sharded import Net, assert_same_weights
 from tests.support.sharded import train as train_net
 

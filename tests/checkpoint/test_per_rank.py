@@ -8,7 +8,7 @@ import roundel
 from roundel import checkpoint
 from roundel.checkpoint import CheckpointError, PerRank
 from tests.support.c10d import build, default_group, value
-from tests.support.checkpoints import logged
+from tests.support.logs import logged
 
 
 def test_each_rank_gets_its_own_value_back(ranks, tmp_path):

@@ -17,7 +17,8 @@ import roundel
 from roundel import checkpoint
 from roundel.checkpoint import CheckpointError
 from tests.support.c10d import default_group
-from tests.support.checkpoints import backward, logged, new_run, saver_for, take_step, train
+from tests.support.checkpoints import backward, new_run, saver_for, take_step, train
+from tests.support.logs import logged
 
 SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1
 

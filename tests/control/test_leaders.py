@@ -1,7 +1,6 @@
 """Real ranks whose leader or judge is lost, frozen or busy. Rank 0 is the first judge."""
 
 import ctypes
-import logging
 import os
 import resource
 import signal
@@ -12,6 +11,7 @@ import pytest
 import torch
 
 import roundel
+from tests.support.logs import warnings_of
 from tests.support.ranks import Raised
 
 ENDS = {
@@ -100,17 +100,13 @@ def test_a_judge_that_holds_the_gil_is_named_in_a_warning_and_then_resumes(fresh
         ctypes.PyDLL(None).sleep(5)
 
     def work():
-        warnings, handler = [], logging.Handler()
-        handler.emit = lambda record: warnings.append(record.getMessage())
-        logging.getLogger("roundel").addHandler(handler)
         if roundel.rank() == 0:
             long_save()
         roundel.barrier()
         with pytest.raises(roundel.DeadlockError):
             roundel.barrier(name=str(roundel.rank()))
-        return warnings
 
-    judge, first, other = fresh_ranks("aab", stall_check_time_seconds=2).run(work)
+    judge, first, other = fresh_ranks("aab", stall_check_time_seconds=2).run(warnings_of, work)
     assert not judge and not other
     assert "for rank 0" in first[0] and "long_save" in first[0]
 

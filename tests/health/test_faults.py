@@ -4,7 +4,6 @@ Time limits here are loose enough for a loaded machine; they tell an error from 
 """
 
 import ctypes
-import logging
 import os
 import signal
 import sys
@@ -17,6 +16,7 @@ import torch
 
 import roundel
 from roundel._job import lifecycle
+from tests.support.logs import warnings_of
 from tests.support.ranks import Ended, Raised
 
 
@@ -28,15 +28,6 @@ def three(request, fresh_ranks):
 def message(outcome, kind):
     assert isinstance(outcome, Raised) and type(outcome.error) is kind, outcome
     return str(outcome.error)
-
-
-def warnings_of(work):
-    records = []
-    handler = logging.Handler()
-    handler.emit = lambda record: records.append(record.getMessage())
-    logging.getLogger("roundel").addHandler(handler)
-    work()
-    return records
 
 
 def raise_and_exit():

@@ -1,6 +1,5 @@
 """A training run that draws from every random number generator, and checks for any device."""
 
-import logging
 import random
 import threading
 from contextlib import contextmanager
@@ -81,17 +80,6 @@ def slow_disk():
 
 
 @contextmanager
-def logged():
-    """The messages that Roundel logs in the block."""
-    messages, handler = [], logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("roundel").addHandler(handler)
-    try:
-        yield messages
-    finally:
-        logging.getLogger("roundel").removeHandler(handler)
-
-
 def check_a_background_save_has_the_values_of_its_call(folder, device):
     run = new_run(device=device, buffers="broadcast")
     large = nn.Parameter(torch.randn(1001 if device == "cpu" else 50_000_001, device=device))

@@ -1,8 +1,6 @@
 """Data sets for the loader's tests, and ways to record its passes."""
 
-import io
 import itertools
-import logging
 import random
 from collections import namedtuple
 
@@ -118,15 +116,6 @@ def global_batches(records):
 
 def numbers_in(batches):
     return [number for number, _ in itertools.chain.from_iterable(batches)]
-
-
-def warnings_of(function):
-    logging.getLogger("roundel").addHandler(handler := logging.StreamHandler(io.StringIO()))
-    try:
-        function()
-    finally:
-        logging.getLogger("roundel").removeHandler(handler)
-    return handler.stream.getvalue()
 
 
 def check_resuming(make, epochs=2, every=1):

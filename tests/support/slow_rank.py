@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import roundel
-from tests.support.training import logged
+from tests.support.logs import logged
 
 
 def network(pause, device="cpu"):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 
 import torch
 from torch import nn
@@ -100,18 +99,6 @@ def equals_one_process(job, loop, *, bucket_bytes=200, tolerance=1e-9, overlap=T
     expected = loop(OneProcess(job.size))
     torch.testing.assert_close(results[0], expected, rtol=tolerance, atol=tolerance)
     return results[0]
-
-
-@contextlib.contextmanager
-def logged():
-    messages = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("roundel").addHandler(handler)
-    try:
-        yield messages
-    finally:
-        logging.getLogger("roundel").removeHandler(handler)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """The timeline, the profiler's ranges and `roundel report`."""
 
 import json
-import logging.handlers
 import os
 import resource
 import signal
@@ -15,6 +14,7 @@ import roundel
 from roundel._cli.main import main
 from roundel._tracing import tracer
 from tests.support.c10d import default_group
+from tests.support.logs import warnings_of
 
 AWKWARD = 'a "quoted"\n[red]name\x1b[2J'
 
@@ -154,19 +154,16 @@ def test_a_full_disk_gets_one_warning_and_leaves_valid_json(ranks, tmp_path, roo
     path = tmp_path / "trace.json"
 
     def work():
-        warnings = logging.handlers.BufferingHandler(100)
-        logging.getLogger("roundel").addHandler(warnings)
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))  # It cuts a write short too.
         roundel.start_timeline(path)
         totals = [roundel.allreduce(torch.ones(1), op="sum").item() for _ in range(20)]
         roundel.stop_timeline()
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        logging.getLogger("roundel").removeHandler(warnings)
         assert totals == [2] * 20
-        return [record.getMessage() for record in warnings.buffer]
 
-    assert ranks(2).run(work) == [[f"The timeline {path} stops here: File too large."], []]
+    expected = f"The timeline {path} stops here: File too large."
+    assert ranks(2).run(warnings_of, work) == [[expected], []]
     assert path.exists() == (room >= len("[\n]\n"))
     assert not path.exists() or bool(json.loads(path.read_text())) == (room >= 400)
 

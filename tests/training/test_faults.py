@@ -13,13 +13,13 @@ import roundel
 from roundel._training.checks import replicas
 from roundel._training.optimizer import wrap
 from roundel._training.options import Options
+from tests.support.logs import logged
 from tests.support.ranks import Job, Pool
 from tests.support.training import (
     Net,
     OneProcess,
     Rank,
     assert_same_bits,
-    logged,
     loss_of,
     snapshot,
     train,

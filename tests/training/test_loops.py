@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import roundel
+from tests.support.logs import logged
 from tests.support.training import (
     Net,
     Rank,
@@ -21,7 +22,6 @@ from tests.support.training import (
     batch,
     check_gradients_that_change_their_layout,
     equals_one_process,
-    logged,
     loss_of,
     snapshot,
     submitted,

@@ -13,13 +13,13 @@ from torch import nn
 
 import horovod.torch as hvd
 import roundel
+from tests.support.logs import logged
 from tests.support.training import (
     Net,
     Rank,
     assert_same_bits,
     batch,
     equals_one_process,
-    logged,
     loss_of,
     snapshot,
     train,

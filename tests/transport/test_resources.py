@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import gc
-import logging
 import os
 import resource
 import signal
@@ -16,6 +15,7 @@ import roundel
 from roundel import _memfd
 from roundel._kernels import native
 from roundel._settings import Settings
+from tests.support.logs import warnings_of
 
 
 def too_small():
@@ -52,13 +52,9 @@ def no_core():
 )
 def test_gloo_serves_with_one_log_line(fresh_ranks, damage, victim, words):
     def work(rank):
-        lines = []
-        handler = logging.Handler()
-        handler.emit = lambda record: lines.append(record.getMessage())
-        logging.getLogger("roundel").addHandler(handler)
         if rank == victim:
             damage()
-        roundel.init()
+        lines = warnings_of(roundel.init)
         own = torch.full((100_003,), 1.0 + rank).half()
         assert roundel.allreduce(own).unique().tolist() == [2]
         assert roundel.allreduce(torch.tensor([-rank, 7])).tolist() == [-1, 7]

@@ -19,8 +19,8 @@ from tests.support.loading import (
     noise,
     numbers_in,
     record,
-    warnings_of,
 )
+from tests.support.logs import warnings_of
 
 
 def test_global_batches_and_their_augmentation_are_those_of_one_rank(ranks):
@@ -72,7 +72,7 @@ def test_a_script_that_ignores_the_weight_of_a_filler_is_warned_once(ranks):
     def work():
         careless, careful = DataLoader(range(5), 2), DataLoader(range(5), 2)
         said = warnings_of(lambda: [*careless, *careless, *record(careful)])
-        return said.count("has not read loader.weight")
+        return sum("has not read loader.weight" in message for message in said)
 
     assert ranks(2).run(work) == [0, 1]
 

@@ -17,8 +17,8 @@ from tests.support.loading import (
     global_batches,
     numbers_in,
     record,
-    warnings_of,
 )
+from tests.support.logs import warnings_of
 
 LENGTHS = 7, 0, 12
 
@@ -162,8 +162,8 @@ def test_samples_that_are_read_twice_or_dropped_get_a_warning(ranks):
         ]
         return [warnings_of(lambda loader=loader: record(loader, 2)) for loader in loaders]
 
-    sound, repeated, dropped, by_workers = ranks(2).run(work)[0]
-    assert not sound and repeated.count("Pass split_stream=True") == 1
+    sound, (repeated,), (dropped,), (by_workers,) = ranks(2).run(work)[0]
+    assert not sound and "Pass split_stream=True" in repeated
     assert "drops most of them" in dropped and "get_worker_info" in by_workers
 
 

@@ -1,6 +1,5 @@
 """`model.fit` on two ranks against one process, on each back end."""
 
-import logging
 from unittest import mock
 
 import numpy as np
@@ -17,6 +16,7 @@ from tests.support.keras_models import (
     values,
 )
 from tests.support.keras_workers import import_keras
+from tests.support.logs import warnings_of
 
 long = pytest.mark.long
 
@@ -455,12 +455,6 @@ def test_torch_compile(pair):
         assert_close(values(model), values(reference))
 
     pair.run(work)
-
-
-def warnings_of(train):
-    with mock.patch.object(logging.getLogger("roundel"), "warning") as warning:
-        train()
-    return [call.args[0] % call.args[1:] for call in warning.call_args_list]
 
 
 def test_a_forgotten_broadcast_is_logged_once(pair):

@@ -1,13 +1,12 @@
 """The optimizer wrapper, the trainer and the registered store, against MXNet in one process."""
 
-import contextlib
-import logging
 import pickle
 
 import numpy as np
 import pytest
 
 from tests.horovod.mxnet.support import hvd, mx
+from tests.support.logs import logged
 
 SGD = {"learning_rate": 0.1, "momentum": 0.9, "wd": 0.05}
 
@@ -28,17 +27,6 @@ def check(found, expected):
     for own, other, wanted in zip(found, hvd.broadcast_object(found), expected, strict=True):
         np.testing.assert_array_equal(own, other)
         np.testing.assert_allclose(own, wanted, atol=2e-6)
-
-
-@contextlib.contextmanager
-def logged():
-    messages, handler = [], logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("roundel").addHandler(handler)
-    try:
-        yield messages
-    finally:
-        logging.getLogger("roundel").removeHandler(handler)
 
 
 def network(seed, contexts):

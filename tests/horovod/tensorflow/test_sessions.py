@@ -1,13 +1,13 @@
 """Graphs, sessions and optimizers of `tf.compat.v1`, against one process."""
 
 import contextlib
-import logging
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.horovod.tensorflow.modes import EVERY_VERSION, modules
+from tests.support.logs import logged
 
 pytestmark = EVERY_VERSION
 
@@ -24,17 +24,6 @@ def graph(style="v2"):
             yield v1, hvd
     finally:
         v1.enable_control_flow_v2()
-
-
-@contextlib.contextmanager
-def warnings():
-    handler, messages = logging.Handler(logging.WARNING), []
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("roundel").addHandler(handler)
-    try:
-        yield messages
-    finally:
-        logging.getLogger("roundel").removeHandler(handler)
 
 
 def model(tf, seed):
@@ -80,9 +69,9 @@ def test_a_monitored_session_equals_one_process(pair, style, passes):
                 assert values.pop("global_step") == len(rows)
                 return values
 
-        with warnings() as logged:
+        with logged() as messages:
             actual, expected = train(True), train(False)
-        assert list(actual) == list(expected) and not logged
+        assert list(actual) == list(expected) and not messages
         for name, value in expected.items():
             assert_allclose(actual[name], value, rtol=1e-6, atol=1e-9)
         return {name: np.asarray(value).tolist() for name, value in actual.items()}
@@ -140,7 +129,7 @@ def test_branches_loops_functions_and_variables(pair, style):
 
 def test_two_optimizers_in_one_run_local_variables_and_the_replica_check(pair):
     def work():
-        with graph() as (tf, hvd), warnings() as logged:
+        with graph() as (tf, hvd), logged() as messages:
             rank, steps = hvd.rank(), []
             a, b, own = (tf.get_variable(name, initializer=0.0) for name in ("a", "b", "own"))
             for variables in ([a], [b, own]):
@@ -151,14 +140,14 @@ def test_two_optimizers_in_one_run_local_variables_and_the_replica_check(pair):
                 session.run(tf.global_variables_initializer())
                 for _ in range(4):
                     session.run(steps[:: 1 - 2 * rank])
-                assert session.run([a, b, own]) == [6, 6, 2 + 2 * rank] and not logged
+                assert session.run([a, b, own]) == [6, 6, 2 + 2 * rank] and not messages
                 session.run(b.assign(rank))
                 for _ in range(12):
                     session.run(steps)
-            assert len(logged) == 1 and "variable 0 (b:0)" in logged[0]
+            assert len(messages) == 1 and "variable 0 (b:0)" in messages[0]
             forgetful = hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(1.0))
             forgetful.apply_gradients([(tf.gradients(a * a, a)[0], a)])
-            assert "in place of tf.gradients()" in logged[1]
+            assert "in place of tf.gradients()" in messages[1]
 
     pair.run(work, timeout=100)
 

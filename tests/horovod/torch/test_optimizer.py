@@ -8,12 +8,12 @@ from torch import nn
 
 import horovod.torch as hvd
 from horovod.torch.optimizer import _DistributedOptimizer
+from tests.support.logs import logged
 from tests.support.training import (
     Net,
     OneProcess,
     Rank,
     batch,
-    logged,
     loss_of,
     snapshot,
     submitted,

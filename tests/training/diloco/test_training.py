@@ -11,7 +11,8 @@ from torch import nn
 import roundel
 from tests.support import diloco
 from tests.support.diloco import OPTIONS, Simulation, assert_close, network, sgd, train, weights
-from tests.support.training import assert_same_bits, logged
+from tests.support.logs import logged
+from tests.support.training import assert_same_bits
 
 REPLICAS = {1: [[0]], 2: [[0], [1]], "aba": [[0, 2], [1]], "aabbc": [[0, 1], [2, 3], [4]]}
 
