@@ -4,6 +4,7 @@ import ctypes
 import os
 import resource
 import signal
+import socket
 import time
 
 import psutil
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import roundel
+from tests.support.c10d import default_group
 from tests.support.logs import warnings_of
 from tests.support.ranks import Raised
 
@@ -139,6 +141,28 @@ def test_too_few_descriptors_are_blamed_on_ulimit(fresh_ranks, spare):
     job.start(work, pass_rank=True)
     text = str(job.collect([0], timeout=20)[0].error)
     assert "ulimit -n" in text and "firewall" not in text
+
+
+def test_two_jobs_of_one_process_may_be_given_the_same_port(fresh_ranks):
+    """A job on one host gives its port back once it has started."""
+
+    def work(rank):
+        real, ports = socket.create_server, []
+
+        def reusing_the_port(address, **options):
+            if rank == 0 or options["family"] != socket.AF_INET:
+                return real(address, **options)
+            server = real((address[0], ports[0] if ports else 0), **options)
+            ports.append(server.getsockname()[1])
+            return server
+
+        socket.create_server = reusing_the_port
+        roundel.init()
+        with default_group("roundel"):
+            torch.distributed.all_reduce(total := torch.tensor(rank + 1))
+        return total.item(), len(ports), len(set(ports))
+
+    assert fresh_ranks(2, init=False).run(work, pass_rank=True) == [(3, 0, 0), (3, 2, 1)]
 
 
 def test_a_low_soft_limit_is_raised(fresh_ranks):

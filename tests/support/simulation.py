@@ -44,7 +44,7 @@ class Traffic:
 
 def table_of(hosts):
     """`hosts` names the host of each rank."""
-    info = own_info(Rendezvous(1, 2), Settings(), 0)
+    info = own_info(Rendezvous(1, 2), Settings(), 0, "\0abcde")
     return RankTable(
         [
             info._replace(host=host, pid=100_000 + rank, worker=str(rank), port=40_000 + rank)

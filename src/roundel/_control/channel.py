@@ -12,18 +12,13 @@ import socket
 import struct
 
 from roundel._rendezvous.addresses import is_loopback
-from roundel._rendezvous.ranks import RankInfo, RankTable
+from roundel._rendezvous.ranks import RankTable
 
 HELLO = struct.Struct("<32sI?")  # The job's token, the caller's rank, and whether it only delivers.
 
 _SIOCOUTQNSD = 0x894B  # Asks Linux how many bytes of a socket it has yet to send.
 _LOW, _HIGH = bytes(range(128)), bytes(range(128, 256))
 _CLEAR_HIGH_BIT = bytes.maketrans(_HIGH, _LOW)
-
-
-def local_name(info: RankInfo) -> str:
-    """The abstract Unix socket at which a rank listens, if its job is on one host."""
-    return f"\0roundel-control-{info.pid}-{info.port}"
 
 
 def is_local(rank_table: RankTable) -> bool:

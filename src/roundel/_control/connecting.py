@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from roundel import _descriptors
-from roundel._control.channel import HELLO, Channel, caller_of, is_local, local_name
+from roundel._control.channel import HELLO, Channel, caller_of, is_local
 from roundel._control.plane import ControlPlane
 from roundel._control.tree import Tree
 from roundel._control.tree_plane import TreePlane
@@ -27,10 +27,11 @@ def connect(rendezvous: Rendezvous, settings: Settings) -> tuple[RankTable, Cont
     with contextlib.ExitStack() as on_failure:
         try:
             listener = on_failure.enter_context(addresses.listen(rendezvous.address))
-            own = own_info(rendezvous, settings, listener.getsockname()[1])
             local = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-            local.bind(local_name(own))
+            local.bind("")  # Linux chooses an abstract name that is free.
             local.listen(socket.SOMAXCONN)
+            port, name = listener.getsockname()[1], local.getsockname().decode()
+            own = own_info(rendezvous, settings, port, name)
         except OSError as error:
             raise _descriptors.cannot(f"listen on {rendezvous.address}", error) from None
         rank_table = meet(rendezvous, own, timeout)

@@ -14,7 +14,7 @@ from array import array
 from selectors import EVENT_READ, EVENT_WRITE
 
 from roundel._control import heartbeat
-from roundel._control.channel import HELLO, Channel, caller_of, is_local, local_name
+from roundel._control.channel import HELLO, Channel, caller_of, is_local
 from roundel._control.plane import GilHeld, Message, Received
 from roundel._control.router import Router
 from roundel._rendezvous.ranks import RankTable
@@ -138,7 +138,7 @@ class Connections:
     def _place_of(self, peer: int) -> tuple[int, str | tuple[str, int]]:
         info = self._infos[peer]
         if self._local:
-            return socket.AF_UNIX, local_name(info)
+            return socket.AF_UNIX, info.local_name
         return socket.AF_INET6 if ":" in info.address else socket.AF_INET, (info.address, info.port)
 
     def _call(self, peer: int) -> None:

@@ -21,6 +21,7 @@ class RankInfo(NamedTuple):
     worker: str
     address: str
     port: int
+    local_name: str  # Of the Unix socket that takes the place of the port in a job on one host.
     token: str  # Only rank 0 has one. It greets every control connection, to turn strays away.
     cores: list[int]
     quota: float | None
@@ -28,7 +29,9 @@ class RankInfo(NamedTuple):
     shared: dict[str, object]
 
 
-def own_info(rendezvous: Rendezvous, settings: Settings, port: int) -> RankInfo:
+def own_info(
+    rendezvous: Rendezvous, settings: Settings, port: int, local_name: str = ""
+) -> RankInfo:
     affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
     return RankInfo(
         host=settings.hostname or socket.gethostname(),
@@ -36,6 +39,7 @@ def own_info(rendezvous: Rendezvous, settings: Settings, port: int) -> RankInfo:
         worker=rendezvous.worker or str(rendezvous.rank),
         address=rendezvous.address,
         port=port,
+        local_name=local_name,
         token="" if rendezvous.rank else secrets.token_hex(16),
         cores=sorted(affinity(0)),
         quota=cpu_quota(),
