@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 import time
 from unittest import mock
@@ -30,6 +31,8 @@ def library(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)  # There may be no driver.
+    driver._api.cache_clear()
     yield fake
     nccl._library.cache_clear()
     driver._api.cache_clear()

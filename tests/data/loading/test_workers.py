@@ -113,7 +113,7 @@ def test_worker_init_fn_sees_the_users_data_set_and_errors_reach_the_loop(alone)
     def narrow(_):
         get_worker_info().dataset.numbers = [5]
 
-    loader = DataLoader(Stream(range(9)), 2, num_workers=1, worker_init_fn=narrow)
+    loader = DataLoader(Stream(range(9)), 2, worker_init_fn=narrow, **forked(1))
     assert [numbers.tolist() for numbers, _ in loader] == [[5]]
     with pytest.raises(IndexError, match="out of range"):
         list(DataLoader([1], 1, sampler=[3], num_workers=1))
