@@ -58,10 +58,7 @@ def test_predictions_are_near_the_recorded_measurements(capsys):
             capsys, model_size="25.56M", step_time=run["step"], hosts=hosts, ranks_per_host=ranks
         )
         for name, measured in run["efficiency"].items():
-            # The planner leaves out casts, which hold up DDP's hook when 8 ranks share 2 cores.
-            crowded = name == "flat ring, float16" and int(hosts) * int(ranks) == 8
-            expected = pytest.approx(measured, rel=0.2 if crowded else 0.15)
-            assert rows[name]["efficiency"] == expected, (layout, name)
+            assert rows[name]["efficiency"] == pytest.approx(measured, rel=0.15), (layout, name)
 
 
 def test_amounts_as_people_write_them(capsys):
