@@ -18,7 +18,8 @@ _LEAST_SECONDS = 2e-4  # Caches and the cores' clocks make smaller differences t
 # A rank that waits loses its caches to other processes, which can cost it this share of the wait.
 _COLD_SHARE, _MOST_COLD_SECONDS = 0.2, 1e-3
 _STANDARD_ERRORS = 5
-_SHORT_STEP = 0.01
+_SHORT_STEP = 0.01  # A few windows of such steps last about a second, as a core's slow spell may.
+_FIRST_WINDOWS = 5  # Those of a job's first 200 steps.
 _OWN = attrgetter("own")
 _PHASES = (
     "before backward (loading data, or the forward pass)",
@@ -75,9 +76,8 @@ def find_slow_rank(history: Mapping[int, Sequence[Window]]) -> Slow | None:
     known = min(map(len, history.values()))
     for count in LOOKBACKS:
         if count <= known and (slow := _compare({r: w[-count:] for r, w in history.items()})):
-            # A few windows of short steps last about a second, as a core's slow spell may.
             brief = count < max(LOOKBACKS) and slow.step.whole < _SHORT_STEP
-            if not brief or known <= count + 1:
+            if not brief or known <= _FIRST_WINDOWS:
                 return slow
     return None
 

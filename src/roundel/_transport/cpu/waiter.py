@@ -15,6 +15,8 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 _FOREVER = timedelta(days=3650)  # A slow peer is no fault; the watchdog decides when a wait ends.
+# A peer may exit just after a transfer, so one must outlast the closing by this long to fail.
+_CLOSING_GRACE = 1.0
 
 
 class Transfer(NamedTuple):
@@ -42,15 +44,15 @@ class Waiter:
         """
         unfinished = transfers[::-1]
         self._asked.put(unfinished)
-        closed: dict[Transfer, str | None] = {}
+        current: list[Transfer] = []  # The transfer that was last probed, if there is one.
+        error = None
         while True:
             with contextlib.suppress(Empty):
-                return self._ended.get(timeout=1.0 if closed else self._probe_seconds)
-            # A peer may exit just after a transfer, so one must outlast the closing to count.
-            for transfer in unfinished[-1:]:
-                if transfer in closed:
-                    return closed[transfer]
-                closed = {transfer: error} if (error := probe(transfer.peer)) else {}
+                return self._ended.get(timeout=_CLOSING_GRACE if error else self._probe_seconds)
+            previous, current = current, unfinished[-1:]
+            if error and current == previous:
+                return error
+            error = probe(current[0].peer) if current else None
 
     def abort(self, reason: str) -> None:
         self._asked.put(None)
