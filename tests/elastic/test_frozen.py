@@ -45,9 +45,10 @@ def dropped(pool):
 
 
 @pytest.mark.long
-def test_workers_freeze_at_seeded_points_and_the_rest_go_on():
-    choice = random.Random(8)
-    points = [(stage, choice.randrange(12 * (n + 1))) for n in range(8) for stage in STAGES]
+@pytest.mark.parametrize("rounds", [1, 8])
+def test_workers_freeze_at_seeded_points_and_the_rest_go_on(rounds):
+    choice = random.Random(rounds)
+    points = [(stage, choice.randrange(12 * (n + 1))) for n in range(rounds) for stage in STAGES]
     choice.shuffle(points)
     victims = dict(zip([0, *range(2, len(points) + 1)], points, strict=True))
 

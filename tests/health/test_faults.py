@@ -158,7 +158,10 @@ def test_suspending_the_whole_job_is_no_fault(fresh_ranks):
     assert job.collect() == ["done"] * 3
 
 
-@pytest.mark.parametrize(("layout", "holds_the_gil"), [(2, True), ("ab", True), ("ab", False)])
+@pytest.mark.parametrize(
+    ("layout", "holds_the_gil"),
+    [(2, True), ("ab", True), ("ab", False), pytest.param(2, False, marks=pytest.mark.long)],
+)
 def test_a_slow_rank_gets_a_warning_with_its_stack_and_no_error(fresh_ranks, layout, holds_the_gil):
     def long_evaluation():
         (ctypes.PyDLL(None) if holds_the_gil else ctypes.CDLL(None)).sleep(4)
