@@ -1,6 +1,7 @@
 """The tests of TensorFlow's collectives, on GPU tensors. They need a TensorFlow with CUDA."""
 
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -19,7 +20,10 @@ from tests.horovod.tensorflow.test_sessions import (  # noqa: F401
 )
 from tests.support.ranks import Pool
 
-pytestmark = pytest.mark.gpu
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow"),
+]
 
 
 def use_gpu():
