@@ -54,10 +54,10 @@ def _connect(gpus, expected):
     assert transport() == expected
 
 
-def start(pool, name, **more):
+def start(pool, name, hosts=None, **more):
     """NCCL reads its host id once, so a pool can serve one layout only."""
-    gpus, expected, hosts, settings = LAYOUTS[name]
-    job = pool.job(hosts or len(gpus), **settings | more)
+    gpus, expected, usual_hosts, settings = LAYOUTS[name]
+    job = pool.job(hosts or usual_hosts or len(gpus), **settings | more)
     job.run(_connect, gpus, expected)
     return job
 

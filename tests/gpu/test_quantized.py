@@ -16,9 +16,12 @@ def test_tritons_kernels_give_the_twins_bits():
     quantized.check_against_the_twins(kernels, "cuda")
 
 
-@pytest.mark.parametrize("layout", ["hosts", "unequal", "ordered"])
-def test_sums_and_training(fresh, tmp_path, layout):
-    job = fresh(layout)
+@pytest.mark.parametrize(
+    ("layout", "hosts"),
+    [("nccl2", "xy"), ("hosts", None), ("unequal", None), ("ordered", None), ("both", "xyxy")],
+)
+def test_sums_and_training(fresh, tmp_path, layout, hosts):
+    job = fresh(layout, hosts=hosts)
     for name, dtype in [("int4", torch.float32), ("int8", torch.bfloat16)]:
         assert_same_bits(
             whole := job.run(quantized.reduce_steps, "allreduce", name, 6, dtype, "cuda")

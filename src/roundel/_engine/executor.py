@@ -154,7 +154,7 @@ class Executor:
         """Allreduces, or one reduce-scatter with `counts`. Only real floats are rounded."""
         host, how = self.host, self._reduction(batch[0])
         assert isinstance(host, Network) and host.quantized
-        tasks: dict[Transport, list[Task]] = {}
+        tasks: dict[str, list[Task]] = {}  # By the type of device.
         for request in batch:
             assert request.residual
             columns = request.inputs, request.outputs, counts or ()
@@ -162,15 +162,15 @@ class Executor:
             for part, (transport, (sources, targets, shares)) in enumerate(passes):
                 if sources[0].dtype in FLOAT_TYPES:
                     task = Task(sources, targets, request.residual, part, shares or None)
-                    tasks.setdefault(transport, []).append(task)
+                    tasks.setdefault(sources[0].device.type, []).append(task)
                 elif shares:
                     transport.reducescatter(sources, shares, targets, how)
                 else:
                     transport.allreduce(sources, targets, how)
-        for transport, listed in tasks.items():
+        for kind, listed in tasks.items():
             route: Quantizing = host.quantized
-            if transport is not host:
-                route = on_gpus(transport, route, host.hosts, self.devices["cuda"])
+            if kind == "cuda":
+                route = on_gpus(self._transports[kind], route, host.hosts, self.devices[kind])
             route.reduce(listed, how, FORMATS[batch[0].spec.wire])
 
     def _exchange(self, numbers: Sequence[int]) -> list[Sequence[int]]:
