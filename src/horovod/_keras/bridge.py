@@ -59,7 +59,7 @@ class Bridge:
     def allreduce_then(
         self, look: Callable[[Any], None], small: Any, tensors: Sequence[Any], **options: Any
     ) -> list[Any]:
-        """`allreduce`, after which `look` gets the value of the tensor `small` on the host."""
+        """`allreduce`, after which `look` gets the tensor `small`: PyTorch's, or on the host."""
 
         def work(values: list[Any]) -> list[Any]:
             look(values[0])

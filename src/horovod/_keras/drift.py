@@ -72,7 +72,8 @@ def checked_allreduce(
 
     def compare(joined: Any) -> None:
         lengths = [math.ceil(sizes[i] / stride) for i, stride in strides.items()]
-        parts = torch.tensor(np.asarray(joined)).split(lengths)
+        on_host = joined.cpu() if torch.is_tensor(joined) else torch.tensor(np.asarray(joined))
+        parts = on_host.split(lengths)
         named = [(f"{labels[i]}, sampled", part) for i, part in zip(strides, parts, strict=True)]
         history().record(
             find_difference(named, {}, name=name, process_set=process_set, broadcasts=_BROADCASTS)

@@ -73,10 +73,14 @@ class JaxBridge(Bridge):
         if self.is_traced(tensors):
             return _in_place(work, tensors)
         self.wait_for_graphs()
-        # They must live until JAX has taken the results, and with them waits for the GPU.
         own = [torch.from_dlpack(jnp.asarray(x)) for x in tensors]
         with torch.cuda.device_of(own[0]):
-            return [jnp.from_dlpack(result) for result in work(own)]
+            results = [jnp.from_dlpack(result) for result in work(own)]
+        if own[0].is_cuda:
+            # Each framework reuses freed memory in the order of its own stream, which the other's
+            # work is not on. So neither may use the other's memory after this call.
+            results = jax.block_until_ready([result.copy() for result in results])
+        return results
 
     def allreduce(self, tensors: Sequence[Any], **options: Any) -> list[Any]:
         options |= {"in_place": self.is_traced(tensors), "blocking": True}
@@ -89,7 +93,7 @@ class JaxBridge(Bridge):
         # weights in every step, so that it can still read them after their update.
         def work(own: list[Any]) -> list[Any]:
             start_allreduce(own[1:], in_place=True, blocking=True, **options).wait()
-            look(own[0].cpu())
+            look(own[0])
             return own
 
         return _in_place(work, [small, *tensors])[1:]
