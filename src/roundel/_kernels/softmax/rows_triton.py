@@ -1,7 +1,8 @@
 """The kernels of `rows` for any GPU that Triton supports. That module documents them.
 
 A program owns one row. It reads the row once for its summary, and once more to write the gradient
-over it. With one shard a single launch does both. With several, the summaries travel in between.
+over it. The second pass runs backwards, so that it begins with what is still in the cache. With one
+shard a single launch does both. With several, the summaries travel in between.
 """
 
 # mypy: disallow-untyped-defs=False, check-untyped-defs=False
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from roundel._kernels.softmax.rows import Gather, Rows
 
-# A thread then needs about 32 registers, so several programs fit and hide each other's waits.
-_TILE, _WARPS = 4096, 8
+_WARPS, _UNROLL = 16, 2
+_EACH = tl.constexpr(8)  # A thread's columns of a tile. In 16 bits they make the widest load.
+_SCALE_TILE = 16384
 _LOWEST = tl.constexpr(-3.0e38)
 
 
@@ -28,12 +30,12 @@ def _tanh(x):
 
 
 @triton.jit
-def _load(logits, bias, softcap, columns, stored, held):
+def _load(logits, bias, softcap, columns, stored, held, EVICT: tl.constexpr):
     """The logits with their bias and cap, and the cap's derivative.
 
     `stored` covers a row's padding too, because loads are wide only under an aligned mask.
     """
-    z = tl.load(logits + columns, stored, 0.0).to(tl.float32)
+    z = tl.load(logits + columns, stored, 0.0, eviction_policy=EVICT).to(tl.float32)
     if bias is not None:
         z += tl.load(bias + columns, held, 0.0)
     slope = 1.0
@@ -45,23 +47,26 @@ def _load(logits, bias, softcap, columns, stored, held):
 
 @triton.jit
 def _summarize(
-    logits, bias, column, softcap, smoothing,
-    HELD: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr,
+    logits, bias, column, softcap, smoothing, tile,
+    HELD: tl.constexpr, STRIDE: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
+    """Each thread keeps a peak and sums of its own, so that none waits for another in the loop."""
     own = column >= 0
-    target = tl.where(own, _load(logits, bias, softcap, column, own, own)[0], 0)
-    peak = tl.where(own, target, _LOWEST)
-    mass, total = 0.0, 0.0
-    for begin in range(0, HELD, TILE):
-        columns = begin + tl.arange(0, TILE)
-        z = _load(logits, bias, softcap, columns, columns < STRIDE, columns < HELD)[0]
+    target = tl.where(own, _load(logits, bias, softcap, column, own, own, "")[0], 0)
+    masses = tl.zeros([tile.shape[0]], tl.float32)
+    peaks, totals = masses + tl.where(own, target, _LOWEST), masses
+    for begin in tl.range(0, HELD, tile.numel, loop_unroll_factor=UNROLL):
+        columns = begin + tile
+        z = _load(logits, bias, softcap, columns, columns < STRIDE, columns < HELD, "")[0]
         if smoothing is not None:
-            total += tl.sum(tl.where(columns < HELD, z, 0), 0)
+            totals += tl.sum(tl.where(columns < HELD, z, 0), 1)
         z = tl.where((columns < HELD) & (columns != column), z, -float("inf"))
-        higher = tl.maximum(peak, tl.max(z, 0))
-        mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(z - higher), 0)
-        peak = higher
-    return peak, mass, total, target
+        higher = tl.maximum(peaks, tl.max(z, 1))
+        masses = masses * tl.exp(peaks - higher) + tl.sum(tl.exp(z - higher[:, None]), 1)
+        peaks = higher
+    peak = tl.max(peaks, 0)
+    total = 0.0 if smoothing is None else tl.sum(totals, 0)
+    return peak, tl.sum(masses * tl.exp(peaks - peak), 0), total, target
 
 
 @triton.jit
@@ -97,16 +102,18 @@ def _terms(peak, others, target, classes, smoothing, z_loss):
 @triton.jit(do_not_specialize=["rows", "classes"])
 def _cross_entropy(
     logits, bias, targets, summaries, rows, classes, softcap, smoothing, z_loss, magnify,
-    SHARDS: tl.constexpr, HELD: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr,
+    SHARDS: tl.constexpr, HELD: tl.constexpr, STRIDE: tl.constexpr,
+    THREADS: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """With `SHARDS` it reads that many summaries. Without, it writes this shard's."""
     row = tl.program_id(0)
     logits += row.to(tl.int64) * STRIDE
     summaries += row
     column = tl.load(targets + row).to(tl.int32)
+    tile = tl.arange(0, THREADS)[:, None] * _EACH + tl.arange(0, _EACH)[None, :]
     if SHARDS is None:
         peak, others, total, target = _summarize(
-            logits, bias, column, softcap, smoothing, HELD, STRIDE, TILE
+            logits, bias, column, softcap, smoothing, tile, HELD, STRIDE, UNROLL
         )
         tl.store(summaries, peak)
         tl.store(summaries + rows, others)
@@ -117,12 +124,14 @@ def _cross_entropy(
     if magnify is not None:
         share, floor, exact = _terms(peak, others, target, classes, smoothing, z_loss)
         tl.debug_barrier()  # Every thread has read the target's logit before one overwrites it.
-        for begin in range(0, HELD, TILE):
-            columns = begin + tl.arange(0, TILE)
-            z, slope = _load(logits, bias, softcap, columns, columns < STRIDE, columns < HELD)
+        TILES: tl.constexpr = (HELD + tile.numel - 1) // tile.numel
+        for done in tl.range(0, TILES, loop_unroll_factor=UNROLL):
+            columns = (TILES - 1 - done) * tile.numel + tile
+            stored, held = columns < STRIDE, columns < HELD
+            z, slope = _load(logits, bias, softcap, columns, stored, held, "evict_first")
             gradient = tl.where(columns == column, exact, tl.exp(z - peak) * share - floor)
-            gradient = tl.where(columns < HELD, gradient * slope * magnify, 0)
-            tl.store(logits + columns, gradient, columns < STRIDE)
+            gradient = tl.where(held, gradient * slope * magnify, 0)
+            tl.store(logits + columns, gradient, stored, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -142,7 +151,8 @@ def cross_entropy_(block: Rows, gather: Gather | None, magnify: float | None) ->
             _cross_entropy[(rows,)](
                 logits, block.bias, block.targets, summaries, rows, block.classes,
                 softcap, smoothing or None, z_loss or None, magnify,
-                SHARDS=shards, HELD=held, STRIDE=logits.stride(0), TILE=_TILE, num_warps=_WARPS,
+                SHARDS=shards, HELD=held, STRIDE=logits.stride(0),
+                THREADS=32 * _WARPS, UNROLL=_UNROLL, num_warps=_WARPS,
             )  # fmt: skip
         return summaries
 
@@ -155,6 +165,6 @@ def cross_entropy_(block: Rows, gather: Gather | None, magnify: float | None) ->
 
 def scale_(tensor: Tensor, factor: Tensor) -> None:
     with torch.cuda.device(tensor.get_device()):
-        _scale[(triton.cdiv(tensor.numel(), _TILE),)](
-            tensor, factor, tensor.numel(), _TILE, num_warps=_WARPS
+        _scale[(triton.cdiv(tensor.numel(), _SCALE_TILE),)](
+            tensor, factor, tensor.numel(), _SCALE_TILE, num_warps=8
         )
