@@ -18,14 +18,15 @@ def test_every_contender_trains_a_small_gpt2(fresh_ranks):
 
     seconds, memory = fresh_ranks(2).run(work)[0]
     assert seconds.keys() == {sharding.ALONE, sharding.ZERO, sharding.FSDP, *sharding.OURS}
-    assert memory.keys() == {"parameters", *seconds} and min(seconds.values()) > 0
+    assert memory["peak"].keys() == seconds.keys() and min(seconds.values()) > 0
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_sharded_gradients_need_their_share_and_two_buckets(ranks):
     options = f"-np {ranks} --models wide --only memory --no-peers --json".split()
     output = subprocess.check_output([sys.executable, "-m", "roundel", "bench", "train", *options])
-    found = json.loads(output)["results"][0]["memory"]
-    bucket = 4 * 2048**2 / found["parameters"]
+    memory = json.loads(output)["results"][0]["memory"]
+    found = {who: peak / memory["parameters"] for who, peak in memory["peak"].items()}
+    bucket = 4 * 2048**2 / memory["parameters"]
     assert found['shard="gradients"'] < 1.05 * (2 + 16 / ranks) + 2 * bucket
     assert found['shard="gradients"'] < found['shard="state"'] < found["unsharded"]

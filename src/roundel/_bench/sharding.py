@@ -95,22 +95,24 @@ def _status(field: str) -> int:
     return int(found[1]) * 1024
 
 
-def _peak(work: Callable[[], object], device: str) -> int:
-    """The most bytes that `work` adds to what this rank holds."""
+def _held(device: str) -> int:
+    return torch.cuda.memory_allocated(lifecycle.device()) if device == "cuda" else _status("VmRSS")
+
+
+def _peak_and_kept(work: Callable[[], object], device: str) -> list[int]:
+    """The bytes that `work` adds to this rank's: the most, and those that its result keeps."""
     gc.collect()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats(gpu := lifecycle.device())
-        before = torch.cuda.memory_allocated(gpu)
-        work()
-        return torch.cuda.max_memory_allocated(gpu) - before
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = _status("VmRSS")
-    work()
-    return _status("VmHWM") - before
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before, _result = _held(device), work()
+    peak = torch.cuda.max_memory_allocated(gpu) if device == "cuda" else _status("VmHWM")
+    return [peak - before, _held(device) - before]
 
 
-def measure_memory(build: Callable[[], Task], device: str, peers: bool) -> dict[str, float]:
-    """The largest rank's peak bytes for each parameter, in bfloat16 with master weights.
+def measure_memory(build: Callable[[], Task], device: str, peers: bool) -> dict[str, Any]:
+    """The largest rank's bytes in bfloat16 with master weights: its peak, and after a step.
 
     On CPUs that is resident memory. So it needs processes of its own, whose allocator is told to
     give back at once what is freed.
@@ -119,15 +121,16 @@ def measure_memory(build: Callable[[], Task], device: str, peers: bool) -> dict[
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**14)
     with torch.device("meta"):
         parameters = sum(parameter.numel() for parameter in build().model.parameters())
-    found = {}
+    found: dict[str, dict[str, int]] = {"peak": {}, "kept": {}}
     for who in _contenders(device, peers):
 
-        def train(who: str = who) -> None:
+        def train(who: str = who) -> object:
             step = _stepper(who, build, device, half=True)
             for _ in range(2):
                 step()
+            return step
 
         train()  # What libraries allocate once is not the optimizer's.
-        peak = torch.tensor(_peak(train, device), device="cpu")
-        found[who] = reducing.allreduce(peak, op="max").item() / parameters
+        own = torch.tensor(_peak_and_kept(train, device), device="cpu")
+        found["peak"][who], found["kept"][who] = reducing.allreduce(own, op="max").tolist()
     return found | {"parameters": parameters}

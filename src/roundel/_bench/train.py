@@ -70,7 +70,7 @@ def register(benchmarks: Any) -> None:
         nargs="+",
         choices=_PARTS,
         default=_PARTS,
-        help="ddp: SGD on CPUs; sharding: the time of a step of AdamW; memory: its peak",
+        help="ddp: SGD on CPUs; sharding: the time of a step of AdamW; memory: its bytes",
     )
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cpu", help="for sharding and memory"
@@ -90,16 +90,16 @@ def run(arguments: argparse.Namespace) -> int:
         work = functools.partial(measure, arguments.models, arguments.turns)
         results = harness.run_on_ranks(work, ranks)
         tables.append(_ddp_table(results, ranks))
-    functions: dict[str, Callable[..., Any]] = {
-        "sharding": functools.partial(sharding.time_steps, turns=arguments.turns),
-        "memory": sharding.measure_memory,
+    parts: dict[str, tuple[Callable[..., Any], Callable[..., Table]]] = {
+        "sharding": (functools.partial(sharding.time_steps, turns=arguments.turns), _steps_table),
+        "memory": (sharding.measure_memory, _memory_table),
     }
-    for part, function in functions.items():
+    for part, (function, table_of) in parts.items():
         if part in arguments.only:
             work = functools.partial(_for_each, function, arguments.models, device, peers)
             for result, found in zip(results, harness.run_on_ranks(work, ranks), strict=True):
                 result[part] = found
-            tables.append(_sharding_table(results, part, ranks))
+            tables.append(table_of(results, ranks))
     if not tables:
         raise SystemExit("The ddp part runs on CPUs only. `roundel bench gpu` has it for GPUs.")
     for table in tables[:-1] if arguments.json != "-" else ():
@@ -134,18 +134,26 @@ def _ddp_table(results: list[dict[str, Any]], ranks: int) -> Table:
     return title, ["model", "alone", *_SYNCED, "replica check"], list(map(row, results))
 
 
-def _sharding_table(results: list[dict[str, Any]], part: str, ranks: int) -> Table:
+def _steps_table(results: list[dict[str, Any]], ranks: int) -> Table:
     def cell(found: dict[str, float], who: str) -> str:
-        if part == "memory":
-            return f"{found[who] * found['parameters'] / 2**20:,.0f} MB ({found[who]:.2f})"
         return f"{report.duration(found[who])} ({found[sharding.ALONE] / found[who]:.2f})"
 
     title = f"a step of AdamW on {ranks} ranks: time (speed over one process's)"
-    if part == "memory":
-        title = f"AdamW in bfloat16 on {ranks} ranks: a rank's peak (bytes for each parameter)"
-    contenders = [who for who in results[0][part] if who != "parameters"]
-    rows = [[who, *(cell(result[part], who) for result in results)] for who in contenders]
+    rows = [[who, *(cell(x["sharding"], who) for x in results)] for who in results[0]["sharding"]]
     return title, ["", *(result["model"] for result in results)], rows
+
+
+def _memory_table(results: list[dict[str, Any]], ranks: int) -> Table:
+    def cell(found: dict[str, Any], key: str, who: str) -> str:
+        return f"{found[key][who] / 2**20:,.0f} MiB ({found[key][who] / found['parameters']:.2f})"
+
+    title = f"AdamW in bfloat16 on {ranks} ranks: a rank's memory (bytes for each parameter)"
+    keys = {"peak": "peak", "kept": "after a step"}
+    rows = [
+        [who, *(cell(result["memory"], key, who) for result in results for key in keys)]
+        for who in results[0]["memory"]["peak"]
+    ]
+    return title, ["", *(f"{x['model']}: {when}" for x in results for when in keys.values())], rows
 
 
 def measure(models: list[str], turns: int) -> list[dict[str, Any]]:
