@@ -6,6 +6,7 @@ from torch import nn
 
 from roundel import checkpoint
 from roundel.checkpoint import CheckpointError
+from tests.gpu.layouts import delay
 from tests.support import checkpoints
 
 pytestmark = pytest.mark.gpu
@@ -24,14 +25,14 @@ def test_a_change_outside_the_step_is_an_error_and_never_a_wrong_file(fresh, tmp
     def work():
         model = nn.Linear(16384, 16384, device="cuda")
         optimizer, before = torch.optim.SGD(model.parameters()), model.bias.detach().clone()
+        checkpoint.save(tmp_path, model, optimizer, wait=False).wait()
+        model.bias.data += 1
+        delay(1.0)  # So the next change is queued before the copies begin.
         handle = checkpoint.save(tmp_path, model, optimizer, wait=False)
         model.bias.data += 1  # It is copied after the 1 GB of the weight.
-        try:
+        with pytest.raises(CheckpointError, match="changed outside an optimizer's step"):
             handle.wait()
-        except CheckpointError as error:
-            assert "changed outside an optimizer's step()" in str(error)
-        else:
-            checkpoint.load(tmp_path, model)
-            assert torch.equal(model.bias, before)
+        checkpoint.load(tmp_path, model)
+        assert torch.equal(model.bias, before)
 
-    fresh("ipc2").run(work)
+    fresh("one").run(work)

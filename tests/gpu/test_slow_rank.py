@@ -21,9 +21,14 @@ def gpu_pause(phase):
 
 
 def under_ddp():
+    """DDP never waits for the GPU, so with so few kernels the host would get many steps ahead."""
+
+    def pause(phase):
+        torch.cuda.synchronize() if phase == "after" else gpu_pause(phase)
+
     with default_group("roundel"):
         model = torch.nn.parallel.DistributedDataParallel(network(gpu_pause, roundel.device()))
-        return train(model, torch.optim.SGD(model.parameters(), 0.01), 200, gpu_pause)
+        return train(model, torch.optim.SGD(model.parameters(), 0.01), 200, pause)
 
 
 def test_a_slow_gpu_is_named(fresh):

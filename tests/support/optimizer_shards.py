@@ -72,15 +72,17 @@ def compare(loop=train, make=adamw, *, model=Model, modes=MODES, tolerance=0, **
     """`loop(model, optimizer)` must end and return alike with each of `modes` and unsharded."""
     within = options.pop("shard_within", None)
 
-    def run(shard):
-        net = model()
+    def run(shard, net):
         optimizer = wrap(make(net), net, shard=shard, shard_within=shard and within, **options)
         return {"returned": loop(net, optimizer)} | outcome(net, optimizer)
 
-    expected = run(None)
+    expected = run(None, plain := model())
+    on_gpu = next(plain.parameters()).is_cuda
     for shard in modes:
+        # On GPUs, a reduce-scatter may add up the ranks in another order than an allreduce does.
+        limit = tolerance or (2e-5 if on_gpu and shard == "gradients" else 0)
         torch.testing.assert_close(
-            run(shard), expected, rtol=tolerance, atol=tolerance, msg=f"{shard}: {{}}".format
+            run(shard, model()), expected, rtol=limit, atol=limit, msg=f"{shard}: {{}}".format
         )
     return expected
 
@@ -154,7 +156,7 @@ def check_scaler(device):
         for step in range(6):
             optimizer.zero_grad()
             loss = model.loss(step)
-            if step in (1, 4) and roundel.rank() == 1:  # Only one rank holds this element.
+            if step in (1, 4) and roundel.rank() == 1 % roundel.size():  # One rank has this row.
                 loss = loss + model.body[0].weight[step * 30, 0] * torch.inf
             scaler.scale(loss).backward()
             if step > 2:
@@ -196,7 +198,7 @@ def check_join(device, **options):
                 nn.utils.clip_grad_norm_(model.parameters(), 0.1)
                 optimizer.step()
                 schedule.step()
-        assert roundel.join(state=[schedule]) == 1
+        assert roundel.join(state=[schedule]) == 1 % roundel.size()
         train(model, optimizer, 2, first=20)
 
     options |= {"model": functools.partial(Model, torch.float64, device), "tolerance": 1e-9}
