@@ -24,15 +24,15 @@ def step(model, optimizer, number):
     optimizer.step()
 
 
-def build():
-    model = Model(torch.float64)
+def build(device="cpu"):
+    model = Model(torch.float64, device)
     return model, torch.optim.AdamW([model.scale, *model.head.parameters()], 0.01)
 
 
-def program(trouble, finished, **options):
+def program(trouble, finished, device="cpu", **options):
     """`trouble(steps)` runs between a step and its commit."""
     roundel.init()
-    model, optimizer = build()
+    model, optimizer = build(device)
     wrap(optimizer, model, **options)
 
     @roundel.elastic.run
