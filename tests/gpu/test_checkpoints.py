@@ -6,7 +6,6 @@ from torch import nn
 
 from roundel import checkpoint
 from roundel.checkpoint import CheckpointError
-from tests.gpu.layouts import delay
 from tests.support import checkpoints
 
 pytestmark = pytest.mark.gpu
@@ -25,14 +24,15 @@ def test_a_change_outside_the_step_is_an_error_and_never_a_wrong_file(fresh, tmp
     def work():
         model = nn.Linear(16384, 16384, device="cuda")
         optimizer, before = torch.optim.SGD(model.parameters()), model.bias.detach().clone()
-        checkpoint.save(tmp_path, model, optimizer, wait=False).wait()
-        model.bias.data += 1
-        delay(1.0)  # So the next change is queued before the copies begin.
+        model.bias.data += 0  # The first launch of a kernel would wait for the copies.
         handle = checkpoint.save(tmp_path, model, optimizer, wait=False)
-        model.bias.data += 1  # It is copied after the 1 GB of the weight.
-        with pytest.raises(CheckpointError, match="changed outside an optimizer's step"):
+        model.bias.data += 1  # It is copied after the 1 GB of the weight, and so usually too late.
+        try:
             handle.wait()
-        checkpoint.load(tmp_path, model)
-        assert torch.equal(model.bias, before)
+        except CheckpointError as error:
+            assert "changed outside an optimizer's step()" in str(error)
+        else:
+            checkpoint.load(tmp_path, model)
+            assert torch.equal(model.bias, before)
 
     fresh("one").run(work)

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from torch import nn
 
 import roundel
-from roundel._bench import sharding, train
+from roundel._bench import sharding
 from tests.support import optimizer_shards as shards
 
 pytestmark = pytest.mark.gpu
@@ -29,7 +30,12 @@ def test_features(fresh, layout):
 
 
 def test_sharded_gradients_need_their_share_and_two_buckets(fresh):
-    found = fresh("ipc4").run(sharding.measure_memory, train.MODELS["wide"], "cuda", False)[0]
+    def build():
+        """Each layer's float32 gradient fills a bucket."""
+        model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(8)))
+        return sharding.Task(model, [], torch.randn(3, 4096), nn.functional.mse_loss)
+
+    found = fresh("ipc4", slot_bytes=2**18).run(sharding.measure_memory, build, "cuda", False)[0]
     peak, kept = (found[key]['shard="gradients"'] / found["parameters"] for key in ("peak", "kept"))
-    assert kept < 1.05 * (2 + 16 / 4)
-    assert peak < 1.05 * (2 + 16 / 4) + 2 * 4 * 2048**2 / found["parameters"]
+    share, bucket = 2 + 16 / 4, 4 / 8
+    assert kept < 1.05 * share and peak < 1.05 * share + 2 * bucket, (kept, peak)

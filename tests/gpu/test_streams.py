@@ -1,6 +1,7 @@
 """Order between streams, the life of memory, and what happens to a GPU when a peer goes."""
 
 import os
+import pickle
 import signal
 import sys
 from unittest import mock
@@ -92,8 +93,18 @@ def test_the_host_runs_ahead_and_memory_outlives_its_use(fresh, layout):
     fresh(layout).run(work)
 
 
-@pytest.mark.parametrize("layout", [*PAIRS, "both"])
-def test_a_killed_peer_leaves_no_gpu_waiting(fresh, layout):
+def synchronize(_):
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize(
+    ("layout", "wait"),
+    [
+        *((name, synchronize) for name in [*PAIRS, "both"]),
+        *((name, pickle.dumps) for name in PAIRS),
+    ],
+)
+def test_a_killed_peer_leaves_no_gpu_waiting(fresh, layout, wait):
     def work():
         tensor = warm_up()
         if roundel.rank() == 1:
@@ -102,7 +113,7 @@ def test_a_killed_peer_leaves_no_gpu_waiting(fresh, layout):
         roundel.barrier()
         if roundel.rank() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        torch.cuda.synchronize()
+        wait(tensor)
         with pytest.raises(roundel.PeerLostError, match="rank 1 was killed"):
             roundel.allreduce_(tensor)
         roundel.shutdown()
