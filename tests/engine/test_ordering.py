@@ -8,10 +8,12 @@ import time
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import roundel
 from roundel._collectives import start
 from tests.support.collectives import DTYPES, assert_same, meaningful, reduced, sample
+from tests.support.launcher import wait_until
 
 
 def random_operation(seed, rank, size):
@@ -292,3 +294,14 @@ def test_a_forked_child_neither_disturbs_nor_inherits_the_job(trio):
         return [roundel.allreduce(batch, op="sum").item() for batch in loader], handle.wait().item()
 
     assert trio.run(work) == [([3] * 4, 3)] * 3
+
+
+def test_the_background_thread_keeps_no_tensor_of_a_finished_operation(ranks):
+    def work():
+        handle = roundel.allreduce_async_(tensor := torch.ones(1_000_003))
+        memory = StorageWeakRef(tensor.untyped_storage())
+        wait_until(handle.done)
+        del handle, tensor
+        wait_until(memory.expired)
+
+    ranks(2).run(work)

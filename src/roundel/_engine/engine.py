@@ -330,8 +330,9 @@ class Engine:
                 if self.fault:
                     return
                 self._driver = thread
-                oldest = next(iter(self._pending.values()))
-                self.executor.host.set_eager(oldest.on_done is not None)  # Somebody awaits it.
+                # A variable for the oldest request would keep its tensors while this thread idles.
+                awaited = next(iter(self._pending.values())).on_done is not None
+                self.executor.host.set_eager(awaited)
             self._drive_once()
 
     def _drive_once(self) -> None:
