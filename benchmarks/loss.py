@@ -1,7 +1,7 @@
 """What the lossy methods cost in final loss, against exact averaging on the same batches.
 
 python -m benchmarks.loss compare mlp --seeds 10 11 12 13
-python -m benchmarks.loss compare gpt --device cuda --seeds 10 11 12 13 14 --seconds 160
+python -m benchmarks.loss compare gpt --device cuda --seeds 10 11 12
 python -m benchmarks.loss sweep mlp mlp-large-batch convnet gpt-tiny --seeds 0
 
 Each rank poses as a host of its own, so that every gradient or change of weights is rounded.

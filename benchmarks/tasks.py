@@ -143,7 +143,7 @@ TASKS = {
     "convnet": Task(convnet, noisy_digits, sgd, rows=16, steps=600, hosts=4),
     "gpt-tiny": gpt(64, 2, 32, 4e-3, rows=8, steps=900),
     "gpt-small": gpt(128, 2, 32, 3e-3, rows=16, steps=500),
-    "gpt": gpt(192, 4, 128, 2e-3, rows=32, steps=600),
+    "gpt": gpt(192, 4, 128, 2e-3, rows=32, steps=1000),
 }
 
 
