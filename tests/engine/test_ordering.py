@@ -5,10 +5,10 @@ import os
 import random
 import threading
 import time
+import weakref
 
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 import roundel
 from roundel._collectives import start
@@ -299,9 +299,30 @@ def test_a_forked_child_neither_disturbs_nor_inherits_the_job(trio):
 def test_the_background_thread_keeps_no_tensor_of_a_finished_operation(ranks):
     def work():
         handle = roundel.allreduce_async_(tensor := torch.ones(1_000_003))
-        memory = StorageWeakRef(tensor.untyped_storage())
+        storage = weakref.ref(tensor.untyped_storage())
         wait_until(handle.done)
         del handle, tensor
-        wait_until(memory.expired)
+        wait_until(lambda: storage() is None, 10)
 
     ranks(2).run(work)
+
+
+def test_an_operations_memory_does_not_wait_for_the_rest_of_its_round(ranks):
+    def is_held(large):
+        roundel.barrier()
+        first = roundel.allreduce_async_(small := torch.ones(100_003), op="max")
+        second = roundel.allreduce_async_(large)
+        storage = weakref.ref(small.untyped_storage())
+        while not first.done():
+            time.sleep(0)
+        del first, small
+        held = storage() is not None and not second.done()
+        second.wait()
+        return held
+
+    def work():
+        large = torch.ones(4_000_003)
+        return sum(is_held(large) for _ in range(20))
+
+    # The background thread may lose its core just before it lets go of an operation.
+    assert max(ranks("ab").run(work)) <= 2

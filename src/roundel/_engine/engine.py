@@ -367,7 +367,8 @@ class Engine:
                     self._settled += 1
                     self.rounds_done += 1
                     return self._finish(fresh)
-            self._run(*self._agreement.round(fresh, compared=bool(direct)))
+            decisions, fresh = self._agreement.round(fresh, compared=bool(direct))
+            self._run(decisions, fresh)
         except BaseException as error:
             self._break(error)
             if not isinstance(error, Exception):
@@ -381,12 +382,16 @@ class Engine:
             self._changed.wait(min((time.monotonic() - self._quiet_since) / 8, _LONGEST_PAUSE))
 
     def _run(self, decisions: int, settled: list[Request]) -> None:
+        """It empties `settled`, so that an operation's memory does not wait for the round's end."""
         self._quiet_since = None if decisions else self._quiet_since or time.monotonic()
         self._running = bool(decisions)
         if failed := [request for request in settled if request.error]:
             self._tracer.forget(failed)
             self._finish(failed)
-        for batch in self.executor.batches([r for r in settled if not r.error]):
+        batches = self.executor.batches([r for r in settled if not r.error])[::-1]
+        settled.clear()
+        while batches:
+            batch = batches.pop()
             if self._tracer.active():
                 with self._tracer.running(batch, self.number, self.rounds_done):
                     self.executor.run(batch)
