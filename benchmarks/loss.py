@@ -10,9 +10,7 @@ Each rank poses as a host of its own, so that every gradient or change of weight
 import argparse
 import contextlib
 import itertools
-import math
 import statistics
-import time
 
 import torch
 
@@ -28,16 +26,13 @@ def use_gpus(hosts):
 
 
 def measure(job, task, methods, arguments):
-    """The held-out loss of each method for each seed, as far as the time allows."""
-    losses, longest = {name: [] for name in methods}, 0.0
+    """The held-out loss of each method for each seed."""
+    losses = {name: [] for name in methods}
     for seed in arguments.seeds:
-        if (began := time.monotonic()) + longest > arguments.deadline:
-            break
         for name, method in methods.items():
             run = job.run(train, task, method, seed, arguments.device, timeout=3600)[0]
             losses[name].append(run.held_out_loss)
             print(f"seed {seed}, {name}: {run.held_out_loss:.4f}", flush=True)
-        longest = max(longest, time.monotonic() - began)
     return losses
 
 
@@ -69,9 +64,6 @@ def main():
     shared.add_argument("--steps", type=int, help="instead of each task's own number")
     shared.add_argument("--hosts", type=int, help="instead of each task's own number")
     shared.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    shared.add_argument(
-        "--seconds", type=float, default=math.inf, help="begin no seed that would end after this"
-    )
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(required=True)
     compare = commands.add_parser("compare", parents=[shared], help="int8, int4 and DiLoCo")
@@ -82,7 +74,6 @@ def main():
     options.add_argument("--delays", nargs="+", type=int, default=[5])
     options.set_defaults(methods=sweep)
     arguments = parser.parse_args()
-    arguments.deadline = time.monotonic() + arguments.seconds
     with contextlib.closing(Pool()) as pool:
         for name in arguments.tasks:
             task = TASKS[name]._replace(steps=arguments.steps or TASKS[name].steps)
@@ -91,8 +82,7 @@ def main():
             if arguments.device == "cuda":
                 job.run(use_gpus, hosts)
             losses = measure(job, task, arguments.methods(arguments), arguments)
-            if losses["exact"]:
-                report(f"{name}: {len(hosts)} hosts, {task.steps} steps", losses)
+            report(f"{name}: {len(hosts)} hosts, {task.steps} steps", losses)
 
 
 if __name__ == "__main__":
