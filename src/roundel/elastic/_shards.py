@@ -12,6 +12,7 @@ import cloudpickle
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.serialization import default_restore_location
 
 from roundel._collectives import start
 from roundel._collectives.objects import gather_objects
@@ -45,7 +46,7 @@ class _Saved(NamedTuple):
 
 def _unpickle(data: Tensor) -> parts.Part[str]:
     def place(storage: Any, where: str) -> Any:
-        return storage if where == "cpu" else storage.cuda()
+        return default_restore_location(storage, "cpu" if where == "cpu" else "cuda")
 
     file = io.BytesIO(data.numpy().data)
     part: parts.Part[str] = torch.load(file, place, weights_only=False)

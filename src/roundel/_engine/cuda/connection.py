@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from roundel._engine.cuda import startup
+from roundel._engine.cuda import serialization, startup
 from roundel._engine.cuda.progress import Progress
 from roundel._engine.fault import Failure
 from roundel._engine.request import Request
@@ -32,7 +32,6 @@ from roundel._transport.cuda.topology import Links, Topology
 
 _TICK = 0.1
 _DRAIN_SECONDS = 5.0  # For a stream to finish once its waits have been ended, and for NCCL to.
-_BEFORE_CUDA_TAG = 17  # PyTorch's own tag has the priority 20, and no two may have the same.
 
 
 class Group(NamedTuple):
@@ -84,19 +83,6 @@ def _warn_once(text: str, detail: str) -> None:
     log.warning(text, detail)
 
 
-@functools.cache
-def _let_torch_save_wait_without_the_gil() -> None:
-    """`torch.save` and pickle hold the GIL while they copy from a GPU. If that GPU is waiting for a
-    lost peer, no thread could end the wait. They ask for a storage's tag first, so that waits.
-    """
-
-    def wait(storage: Any) -> None:
-        if storage.device.type == "cuda":
-            torch.cuda.current_stream(storage.device).synchronize()
-
-    torch.serialization.register_package(_BEFORE_CUDA_TAG, wait, lambda *_: None)
-
-
 class Connection:
     """The host returns from an operation before the GPU has done it, so a peer can be lost while
     only the GPU waits for it. A thread watches for that and for stalls, and ends the waits.
@@ -124,7 +110,7 @@ class Connection:
         self._closing = threading.Event()
         self._monitor = threading.Thread(target=self._watch, name="roundel-gpu", daemon=True)
         self._monitor.start()
-        _let_torch_save_wait_without_the_gil()
+        serialization.wait_without_the_gil()
 
     def _open(self, host: HostTransport) -> Routes:
         """Called by every rank together, with the stream current."""
