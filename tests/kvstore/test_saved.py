@@ -84,11 +84,12 @@ def test_state_that_belongs_to_no_parameter_is_saved(tmp_path):
     torch.testing.assert_close(resumed.parameters(), store.parameters(), rtol=0, atol=0)
 
 
-def test_version_1_always_loads():
-    """The file is what `train(store, range(3))` left in an `adam_store()`. Never write it again."""
+@pytest.mark.parametrize("file", [VERSION_1, VERSION_1.with_name("adam-version-2.safetensors")])
+def test_released_versions_always_load(file):
+    """Each is what `train(store, range(3))` left in an `adam_store()`. Never write it again."""
     expected, expected_optimizer = adam_store()
     store, optimizer = adam_store(train(expected, range(3)), lr=9)
-    store.load_optimizer_states(VERSION_1)
+    store.load_optimizer_states(file)
     assert optimizer.param_groups[0]["lr"] == 0.125
     torch.testing.assert_close(store.parameters(), expected.parameters())
     states = [each.state_dict()["state"] for each in (optimizer, expected_optimizer)]
