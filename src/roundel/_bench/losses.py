@@ -6,13 +6,13 @@ import importlib.util
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from roundel._bench import memory
 from roundel.nn import ShardedClassifier
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # From features and labels.
@@ -95,7 +95,7 @@ def compare(shape: tuple[int, int, int], device: str, turns: int, language: bool
             row["errors"] = [
                 ((a - b).norm() / b.norm()).item() for a, b in zip(found, exact, strict=True)
             ]
-        row["bytes"] = _peak_bytes(functools.partial(step, name), weight.is_cuda)
+        row["bytes"] = memory.peak_and_kept(functools.partial(step, name), weight.device)[0]
         row["scratch bytes"] = max(row["bytes"] - features.nbytes - weight.nbytes, 0)
     for name, seconds in _take_turns(step, list(losses), turns, weight.is_cuda).items():
         rows[name]["seconds"] = statistics.median(seconds)
@@ -109,21 +109,6 @@ def _exact_gradients(features: Tensor, labels: Tensor, weight: Tensor) -> list[A
         loss = functional.cross_entropy(rows @ weight.T, wanted, reduction="sum")
         (loss / len(labels)).backward()
     return [features.grad, weight.grad]
-
-
-def _peak_bytes(call: Callable[[], object], on_gpu: bool) -> int:
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-        call()
-        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-
-    def peak() -> int:
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-
-    Path("/proc/self/clear_refs").write_text("5")  # Lowers the peak to what is in use now.
-    before = peak()
-    call()
-    return peak() - before
 
 
 def _take_turns(

@@ -2,9 +2,7 @@
 
 import ctypes
 import gc
-import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
-from roundel._bench import timing
+from roundel._bench import memory, timing
 from roundel._collectives.verbs import reducing
 from roundel._job import lifecycle
 from roundel._training.optimizer import DistributedOptimizer
@@ -30,10 +28,14 @@ class Task(NamedTuple):
     loss: Callable[[Tensor, Tensor], Tensor]  # Of the model's output and the batch.
 
 
+def _own_device(device: str) -> torch.device:
+    return lifecycle.device() if device == "cuda" else torch.device(device)
+
+
 def _stepper(who: str, build: Callable[[], Task], device: str, half: bool) -> Callable[[], None]:
     """With `half`, each contender trains in bfloat16 from float32 weights, in its own way."""
     torch.manual_seed(0)
-    with torch.device(lifecycle.device() if device == "cuda" else device):
+    with _own_device(device):
         model, layers, batch, loss = build()
     batch = batch.roll(lifecycle.rank(), -1)
     options: dict[str, Any] = {"lr": 1e-4, "fused": device == "cuda" or None}
@@ -89,28 +91,6 @@ def time_steps(build: Callable[[], Task], device: str, peers: bool, turns: int) 
     return timing.interleave(steps, turns=turns, turn_seconds=0.15)
 
 
-def _status(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) * 1024
-
-
-def _held(device: str) -> int:
-    return torch.cuda.memory_allocated(lifecycle.device()) if device == "cuda" else _status("VmRSS")
-
-
-def _peak_and_kept(work: Callable[[], object], device: str) -> list[int]:
-    """The bytes that `work` adds to this rank's: the most, and those that its result keeps."""
-    gc.collect()
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats(gpu := lifecycle.device())
-    else:
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before, _result = _held(device), work()
-    peak = torch.cuda.max_memory_allocated(gpu) if device == "cuda" else _status("VmHWM")
-    return [peak - before, _held(device) - before]
-
-
 def measure_memory(build: Callable[[], Task], device: str, peers: bool) -> dict[str, Any]:
     """The largest rank's bytes in bfloat16 with master weights: its peak, and after a step.
 
@@ -131,6 +111,7 @@ def measure_memory(build: Callable[[], Task], device: str, peers: bool) -> dict[
             return step
 
         train()  # What libraries allocate once is not the optimizer's.
-        own = torch.tensor(_peak_and_kept(train, device), device="cpu")
+        gc.collect()
+        own = torch.tensor(memory.peak_and_kept(train, _own_device(device)), device="cpu")
         found["peak"][who], found["kept"][who] = reducing.allreduce(own, op="max").tolist()
     return found | {"parameters": parameters}
