@@ -11,22 +11,17 @@ from tests.support import optimizer_shards as shards
 pytestmark = pytest.mark.gpu
 
 
-def deterministically(check):
-    """The checks compare two runs exactly."""
-    roundel.device()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        check("cuda")
-    finally:
-        torch.use_deterministic_algorithms(False)
+@pytest.mark.parametrize("check", shards.CHECKS)
+def test_features(anywhere, check):
+    def work():
+        roundel.device()
+        torch.use_deterministic_algorithms(True, warn_only=True)  # Two runs are compared exactly.
+        try:
+            check("cuda")
+        finally:
+            torch.use_deterministic_algorithms(False)
 
-
-@pytest.mark.parametrize("layout", ["one", "ipc2", "nccl2", "unequal"])
-def test_features(fresh, layout):
-    job = fresh(layout)
-    for check in shards.CHECKS:
-        if check is not shards.check_optimizers or layout == "ipc2":  # It takes the longest.
-            job.run(deterministically, check)
+    anywhere.run(work)
 
 
 def test_sharded_gradients_need_their_share_and_two_buckets(fresh):
